@@ -1,0 +1,84 @@
+// Reads the tuples that dpr_kernels/dpr/native.py writes. Python has checked every size.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <stdexcept>
+
+#include "dpr/problem.h"
+
+namespace dpr::binding {
+
+namespace py = pybind11;
+
+// The C API directly: pybind11's casts would cost a small call several microseconds.
+inline int64_t integer(py::handle sequence, size_t i) {
+  const int64_t value = PyLong_AsLongLong(PySequence_Fast_GET_ITEM(sequence.ptr(), i));
+  if (value == -1 && PyErr_Occurred()) throw py::error_already_set();
+  return value;
+}
+
+template <class T = void>
+T* pointer(int64_t address) {
+  return reinterpret_cast<T*>(address);
+}
+
+inline Shape shape(const py::tuple& t) {
+  const py::tuple widths = t[5];
+  if (widths.size() > kMaxBranches) throw std::invalid_argument("too many convolutions");
+  Shape s{};
+  s.sequences = integer(t, 0);
+  s.length = integer(t, 1);
+  s.channels = int(integer(t, 2));
+  s.context = int(integer(t, 3));
+  s.patterns = int(integer(t, 4));
+  s.branches = int(widths.size());
+  for (int i = 0; i < s.branches; ++i) s.width[i] = int(integer(widths, i));
+  s.causal = integer(t, 6);
+  s.dtype = DType(integer(t, 7));
+  return s;
+}
+
+inline Strided strided(const py::tuple& t) {
+  return {pointer(integer(t, 0)), integer(t, 1), integer(t, 2), integer(t, 3)};
+}
+
+inline Params params(const py::list& words, int branches) {
+  size_t at = 0;
+  auto next = [&] {
+    at += 2;
+    return Array{pointer(integer(words, at - 2)), DType(integer(words, at - 1))};
+  };
+  const bool has_conv_biases = words.size() == size_t(2 * (2 * branches + 6));
+  Params p{};
+  for (int i = 0; i < branches; ++i) p.conv_weight[i] = next();
+  for (int i = 0; has_conv_biases && i < branches; ++i) p.conv_bias[i] = next();
+  for (Array* a : {&p.proj_weight, &p.proj_bias, &p.centroids, &p.basis, &p.tau, &p.gamma}) *a = next();
+  return p;
+}
+
+// (shape, params, x, y, routing, preact)
+inline Forward forward(const py::tuple& t) {
+  const Shape s = shape(t[0]);
+  return {s,
+          params(t[1], s.branches),
+          strided(t[2]),
+          pointer(integer(t, 3)),
+          pointer<float>(integer(t, 4)),
+          pointer<float>(integer(t, 5))};
+}
+
+// (shape, params, x, preact, dy, drouting, dx, grads)
+inline Backward backward(const py::tuple& t) {
+  const Shape s = shape(t[0]);
+  return {s,
+          params(t[1], s.branches),
+          strided(t[2]),
+          pointer<float>(integer(t, 3)),
+          strided(t[4]),
+          pointer<float>(integer(t, 5)),
+          pointer(integer(t, 6)),
+          params(t[7], s.branches)};
+}
+
+}  // namespace dpr::binding

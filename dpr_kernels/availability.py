@@ -1,0 +1,78 @@
+"""Which back ends this installation can run, and why the others cannot."""
+
+import functools
+import importlib
+import importlib.util
+import os
+import shutil
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+
+class SlowBackendWarning(RuntimeWarning):
+    """`backend="auto"` had to take a slower path than the machine should have."""
+
+
+@dataclass(frozen=True)
+class Availability:
+    """True if the back end can run. `detail` says what it runs on, or why it cannot."""
+
+    available: bool
+    detail: str
+
+    def __bool__(self) -> bool:
+        return self.available
+
+
+def _cpu() -> Availability:
+    if importlib.util.find_spec("dpr_kernels._cpu") is None:
+        return Availability(False, "not built: reinstall with g++ or clang++ on the PATH")
+    try:
+        native = importlib.import_module("dpr_kernels._cpu")
+    except ImportError as error:
+        return Availability(False, f"its module does not load: {error}")
+    threading = "OpenMP" if native.has_openmp else "one thread, as it was built without OpenMP"
+    return Availability(True, f"{native.instruction_sets()[0]}, {threading}")
+
+
+def _triton() -> Availability:
+    if importlib.util.find_spec("triton") is None:
+        return Availability(False, "Triton is not installed; GPU builds of torch bring it")
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        return Availability(True, "interpreted on the CPU, as TRITON_INTERPRET=1")
+    if not torch.cuda.is_available():
+        return Availability(False, "torch sees no GPU")
+    if not any(shutil.which(name) for name in (os.environ.get("CC", "gcc"), "clang")):
+        return Availability(False, "Triton needs a C compiler at run time: install gcc or set CC")
+    return Availability(True, "compiled on first use")
+
+
+def _cuda() -> Availability:
+    return Availability(False, "not built: reinstall with nvcc on the PATH")
+
+
+_PROBES: dict[str, Callable[[], Availability]] = {
+    "reference": lambda: Availability(True, "plain PyTorch"),
+    "cpu": _cpu,
+    "triton": _triton,
+    "cuda": _cuda,
+}
+BACKENDS = tuple(_PROBES)
+
+
+@functools.cache
+def availability(backend: str) -> Availability:
+    return _PROBES[backend]()
+
+
+def backends() -> dict[str, Availability]:
+    """Every back end by name, with whether it is available and, if not, why."""
+    return {name: availability(name) for name in BACKENDS}
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    warnings.warn(f"{message}. Run `dpr info` for details.", SlowBackendWarning, stacklevel=4)

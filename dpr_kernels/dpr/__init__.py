@@ -1,0 +1,1 @@
+"""The DPR op: its reference, checks, autograd Function and back ends."""

@@ -1,0 +1,96 @@
+"""Argument checks. The kernels see only addresses, so nothing may reach them unchecked."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpr_kernels.dpr.operands import Params, Sizes
+
+KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_DOUBLE = (torch.float64,)
+_FLOATS = KERNEL_DTYPES + _DOUBLE
+
+
+def check_tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...], device: torch.device | None) -> Any:
+    """Return the shape of a dense tensor that has one of `dtypes` and is on `device`."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}, but should be a tensor")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {value.dtype}, but should have {' or '.join(map(str, dtypes))}")
+    if value.layout is not torch.strided or value.is_nested:
+        raise TypeError(f"{name} is sparse or nested, but should be a dense tensor")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on device {value.device}, but should be on {device}, as x is")
+    return value.shape
+
+
+def wrong_shape(name: str, shape: torch.Size, expected: str) -> ValueError:
+    return ValueError(f"{name} has shape {list(shape)}, but should have shape {expected}")
+
+
+def check(x: Tensor, params: Params[Tensor]) -> Sizes:
+    """Raise unless the arguments make a valid call, and return its sizes."""
+    shape = check_tensor("x", x, _FLOATS, None)
+    if len(shape) < 2 or shape[-1] == 0:
+        raise wrong_shape("x", shape, "[..., L, d] with d >= 1")
+    length, d = shape[-2], shape[-1]
+    device = x.device
+    dtypes = _DOUBLE if x.dtype is torch.float64 else KERNEL_DTYPES
+
+    widths = []
+    for i, weight in enumerate(params.conv_weights):
+        shape = check_tensor(f"conv_weights[{i}]", weight, dtypes, device)
+        if len(shape) != 3 or shape[0] != d or shape[1] != 1 or shape[2] == 0:
+            raise wrong_shape(f"conv_weights[{i}]", shape, f"[d, 1, k] = [{d}, 1, k] with k >= 1")
+        widths.append(shape[2])
+    n = len(widths)
+    if n == 0:
+        raise ValueError("conv_weights is empty, but should hold at least one tensor")
+
+    if len(params.conv_biases) not in (0, n):
+        raise ValueError(
+            f"conv_biases has length {len(params.conv_biases)}, but should have {n}, as conv_weights has"
+        )
+    for i, bias in enumerate(params.conv_biases):
+        shape = check_tensor(f"conv_biases[{i}]", bias, dtypes, device)
+        if shape != (d,):
+            raise wrong_shape(f"conv_biases[{i}]", shape, f"[d] = [{d}]")
+
+    shape = check_tensor("proj_weight", params.proj_weight, dtypes, device)
+    if len(shape) != 2 or shape[0] == 0 or shape[1] != n * d:
+        raise wrong_shape("proj_weight", shape, f"[d_c, n*d] = [d_c, {n * d}] with d_c >= 1")
+    context = shape[0]
+
+    if params.proj_bias is not None:
+        shape = check_tensor("proj_bias", params.proj_bias, dtypes, device)
+        if shape != (context,):
+            raise wrong_shape("proj_bias", shape, f"[d_c] = [{context}]")
+
+    shape = check_tensor("centroids", params.centroids, dtypes, device)
+    if len(shape) != 2 or shape[0] == 0 or shape[1] != context:
+        raise wrong_shape("centroids", shape, f"[K, d_c] = [K, {context}] with K >= 1")
+    patterns = shape[0]
+
+    shape = check_tensor("basis", params.basis, dtypes, device)
+    if shape != (patterns, d):
+        raise wrong_shape("basis", shape, f"[K, d] = [{patterns}, {d}]")
+
+    for name, scalar in (("tau", params.tau), ("gamma", params.gamma)):
+        shape = check_tensor(name, scalar, _FLOATS, device)
+        if scalar.numel() != 1:
+            raise wrong_shape(name, shape, "[] or [1]: one element")
+
+    return Sizes(length, d, context, patterns, tuple(widths))
+
+
+def check_options(causal: Any, top_k: Any, return_routing: Any, patterns: int) -> None:
+    for name, flag in (("causal", causal), ("return_routing", return_routing)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} is {flag!r}, but should be True or False")
+    if top_k is None:
+        return
+    if isinstance(top_k, bool) or not isinstance(top_k, int):
+        raise TypeError(f"top_k is {top_k!r}, but should be an int or None")
+    if not 1 <= top_k <= patterns:
+        raise ValueError(f"top_k is {top_k}, but should be between 1 and K = {patterns}")

@@ -1,0 +1,86 @@
+"""What a DPR call is made of, and what a back end must provide.
+
+Axes: N sequences, L positions, d channels, n branches, d_c context features, K patterns.
+"""
+
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from torch import Tensor
+
+T = TypeVar("T")
+NORM_EPS = 1e-12  # as F.normalize
+
+
+class Params(NamedTuple, Generic[T]):
+    """One value for each of the op's parameters: the tensors themselves, or their gradients."""
+
+    conv_weights: Sequence[T]  # n of [d, 1, k_i]
+    conv_biases: Sequence[T]  # n of [d], or none at all
+    proj_weight: T  # [d_c, n*d]
+    proj_bias: T | None  # [d_c]
+    centroids: T  # [K, d_c]
+    basis: T  # [K, d]
+    tau: T  # one element
+    gamma: T  # one element
+
+    def flat(self) -> tuple[T | None, ...]:
+        return (*self[0], *self[1], *self[2:])
+
+
+def unflatten(flat: Sequence, branches: int) -> Params:
+    """The inverse of `Params.flat`."""
+    return Params(flat[:branches], flat[branches:-6], *flat[-6:])
+
+
+class Sizes(NamedTuple):
+    length: int  # L
+    channels: int  # d
+    context: int  # d_c
+    patterns: int  # K
+    widths: tuple[int, ...]  # k_i
+
+
+def left_padding(width: int, causal: bool) -> int:
+    """How many earlier positions a convolution sees. Even widths lean right, as "same" padding does."""
+    return width - 1 if causal else (width - 1) // 2
+
+
+class Backend(Protocol):
+    """A back end is a module with these three functions.
+
+    Its arguments are checked, on one device, and hold at least one token. `x` and `dy` are [N, L, d] with
+    any strides. All else is contiguous, though aligned only to its element size. Each parameter is fp32,
+    fp16 or bf16 whatever the others are, and its gradient has its dtype. `y`, `dy` and `dx` have x's dtype;
+    `routing` (N*L x K), its gradient and `preact` (N*L x d_c) are fp32. Outputs arrive uninitialised,
+    and one that is None is not wanted.
+    """
+
+    def refusal(self, x: Tensor, sizes: Sizes) -> str | None:
+        """Why this back end cannot take the call. `x` may be a fake tensor with symbolic sizes."""
+
+    def forward(
+        self,
+        x: Tensor,
+        params: Params[Tensor],
+        sizes: Sizes,
+        causal: bool,
+        y: Tensor,
+        routing: Tensor | None,
+        preact: Tensor | None,
+    ) -> None:
+        """Fill `y`, `routing`, and `preact`, the projection's output before the GELU."""
+
+    def backward(
+        self,
+        x: Tensor,
+        params: Params[Tensor],
+        sizes: Sizes,
+        causal: bool,
+        preact: Tensor,
+        dy: Tensor,
+        drouting: Tensor | None,
+        dx: Tensor | None,
+        grads: Params[Tensor | None],
+    ) -> None:
+        """Fill `dx` and `grads`."""

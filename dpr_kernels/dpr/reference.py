@@ -1,0 +1,50 @@
+"""The DPR op in plain PyTorch: the definition that every kernel is tested against."""
+
+import contextlib
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dpr_kernels.dpr.operands import NORM_EPS, Params, left_padding
+
+
+def _depthwise_conv(x: Tensor, weight: Tensor, causal: bool) -> Tensor:
+    # Shifted sums, not conv1d: they take any batch axes, and cuDNN would round fp32 to TF32 by default.
+    length, width = x.shape[-2], weight.shape[-1]
+    left = left_padding(width, causal)
+    padded = F.pad(x, (0, 0, left, width - 1 - left))
+    z = padded[..., :length, :] * weight[:, 0, 0]
+    for tap in range(1, width):
+        z = z + padded[..., tap : tap + length, :] * weight[:, 0, tap]
+    return z
+
+
+def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager:
+    device = x.device.type
+    if device != "meta" and torch.is_autocast_enabled(device):
+        return torch.autocast(device, enabled=False)
+    return contextlib.nullcontext()
+
+
+def reference(x: Tensor, params: Params[Tensor], causal: bool, top_k: int | None) -> tuple[Tensor, Tensor]:
+    """Return y in x's dtype and the routing weights. All arithmetic is in at least fp32."""
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    with _without_autocast(x):
+        wide = x.to(dtype)
+        branches = [_depthwise_conv(wide, weight.to(dtype), causal) for weight in params.conv_weights]
+        if params.conv_biases:
+            branches = [z + bias.to(dtype) for z, bias in zip(branches, params.conv_biases, strict=True)]
+        proj_bias = None if params.proj_bias is None else params.proj_bias.to(dtype)
+        context = F.gelu(F.linear(torch.cat(branches, -1), params.proj_weight.to(dtype), proj_bias))
+
+        centroids = F.normalize(params.centroids.to(dtype), dim=-1, eps=NORM_EPS)
+        cosines = F.linear(F.normalize(context, dim=-1, eps=NORM_EPS), centroids)
+        logits = params.tau.to(dtype).reshape(()) * cosines
+        if top_k is not None:
+            best, index = logits.topk(top_k, dim=-1)
+            logits = torch.full_like(logits, -torch.inf).scatter(-1, index, best)
+        routing = logits.softmax(-1)
+
+        gain = 1 + params.gamma.to(dtype).reshape(()) * (routing @ params.basis.to(dtype))
+        return (wide * gain).to(x.dtype), routing

@@ -1,0 +1,19 @@
+import os
+
+import pytest
+import torch
+
+# Triton reads this when it is imported. With no GPU, the real kernels run in its interpreter.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--huge", action="store_true", help="also run the tests past 2^31 elements")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--huge"):
+        for item in items:
+            if item.get_closest_marker("huge"):
+                item.add_marker(pytest.mark.skip(reason="slow and large: pass --huge"))
