@@ -1,0 +1,54 @@
+"""The `dpr` command.
+
+Each command is a module with a docstring, `add_arguments(parser)` and `run(args) -> int`.
+Heavy imports go inside `run`, so that `dpr --help` is instant.
+"""
+
+import argparse
+import importlib
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import NoReturn
+
+from dpr.text import printable
+
+COMMANDS = ("bench", "info")
+
+
+def note(message: object) -> None:
+    """Write one line to standard error."""
+    print(printable(" ".join(str(message).strip().split("\n"))), file=sys.stderr)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        note(f"{self.prog}: error: {message} (see `{self.prog} --help`)")
+        self.exit(2)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="dpr", description="Fused kernels for Dynamic Pattern Recalibration.")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name in COMMANDS:
+        module = importlib.import_module(f"dpr.cli.{name}")
+        summary = (module.__doc__ or "").partition("\n")[0]
+        command = commands.add_parser(name, help=summary, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(_run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: note(f"dpr {args.command}: warning: {message}")
+        try:
+            return args._run(args)
+        except (ValueError, OSError, RuntimeError, MemoryError) as error:
+            # RuntimeError is how a forced back end refuses, and how torch runs out of memory.
+            note(f"dpr {args.command}: error: {str(error) or type(error).__name__}")
+            return 1
+        except KeyboardInterrupt:
+            note(f"dpr {args.command}: interrupted")
+            return 130

@@ -1,0 +1,132 @@
+"""The DPR layer: `fused_dpr` with its parameters, and the regulariser of its basis."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dpr.checks import check_counts
+from dpr_kernels import backend_for, fused_dpr
+
+
+class DPR(nn.Module):
+    """Dynamic Pattern Recalibration: rescale each token's features from its local context.
+
+    Maps [..., L, d_model] to the same shape. With the default `gamma` a fresh layer is exactly the identity.
+
+    Args:
+        d_model: the number of features, d.
+        num_patterns: the number of response patterns, K.
+        kernel_sizes: the width of each depthwise convolution along L.
+        context_dim: the size d_c of the routing query; max(16, d // 4) unless given.
+        causal: no position sees a later one.
+        top_k: route each token to its k best patterns only. Runs on the reference.
+        tau: the initial sharpness of the routing.
+        gamma: the initial strength of the modulation.
+        backend: as for `fused_dpr`.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        num_patterns: int = 8,
+        kernel_sizes: Sequence[int] = (3, 7),
+        *,
+        context_dim: int | None = None,
+        causal: bool = False,
+        top_k: int | None = None,
+        tau: float = 1.0,
+        gamma: float = 0.0,
+        backend: str = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_counts(d_model=d_model, num_patterns=num_patterns)
+        if not isinstance(kernel_sizes, Sequence) or not kernel_sizes:
+            raise ValueError(f"kernel_sizes is {kernel_sizes!r}, but should list one or more widths")
+        context_dim = max(16, d_model // 4) if context_dim is None else context_dim
+        check_counts(context_dim=context_dim, **{f"kernel_sizes[{i}]": k for i, k in enumerate(kernel_sizes)})
+
+        self.d_model, self.num_patterns, self.kernel_sizes = d_model, num_patterns, tuple(kernel_sizes)
+        self.causal, self.top_k, self.backend = causal, top_k, backend
+        self.initial_tau, self.initial_gamma = tau, gamma
+
+        def parameter(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+
+        # Bare parameters: a Conv1d or Linear that is never called would mislead hooks, LoRA and quantisers.
+        self.conv_weights = nn.ParameterList(parameter(d_model, 1, k) for k in kernel_sizes)
+        self.conv_biases = nn.ParameterList(parameter(d_model) for _ in kernel_sizes)
+        self.proj_weight = parameter(context_dim, len(kernel_sizes) * d_model)
+        self.proj_bias = parameter(context_dim)
+        self.centroids = parameter(num_patterns, context_dim)
+        self.basis = parameter(num_patterns, d_model)
+        self.tau = parameter(1)  # not 0-d, which FSDP cannot shard
+        self.gamma = parameter(1)
+        self.reset_parameters()
+        # The op's own checks refuse a bad option now, rather than at the first call.
+        backend_for(
+            torch.empty(1, d_model, device="meta", dtype=dtype),
+            *[[p.to("meta") for p in group] for group in (self.conv_weights, self.conv_biases)],
+            *[p.to("meta") for p in self._operands()[2:]],
+            **self._options(),
+        )
+
+    def reset_parameters(self) -> None:
+        for weight in self.conv_weights:
+            nn.init.kaiming_normal_(weight)
+        for bias in (*self.conv_biases, self.proj_bias):
+            nn.init.zeros_(bias)
+        for matrix in (self.proj_weight, self.centroids, self.basis):
+            nn.init.normal_(matrix, std=0.02)
+        nn.init.constant_(self.tau, self.initial_tau)
+        nn.init.constant_(self.gamma, self.initial_gamma)
+
+    def forward(self, x: Tensor, return_routing: bool = False) -> Any:
+        """Return y, or y and each token's routing weights [..., L, K]."""
+        return fused_dpr(x, *self._operands(), return_routing=return_routing, **self._options())
+
+    def modulation(self, x: Tensor) -> Tensor:
+        """Return gamma * m, the relative change that the layer makes to each element of x."""
+        routing = self.forward(x, return_routing=True)[1]
+        return self.gamma * (routing @ self.basis.to(routing.dtype))
+
+    def backend_for(self, x: Tensor) -> str:
+        """Name the back end that this layer uses for x."""
+        return backend_for(x, *self._operands(), **self._options())
+
+    def extra_repr(self) -> str:
+        options = "".join(f", {name}={value!r}" for name, value in self._options().items())
+        return f"{self.d_model}, num_patterns={self.num_patterns}, kernel_sizes={self.kernel_sizes}{options}"
+
+    def _operands(self) -> tuple[Any, ...]:
+        convs = list(self.conv_weights), list(self.conv_biases)
+        return *convs, self.proj_weight, self.proj_bias, self.centroids, self.basis, self.tau, self.gamma
+
+    def _options(self) -> dict[str, Any]:
+        return {"causal": self.causal, "top_k": self.top_k, "backend": self.backend}
+
+
+def dpr_layers(model: nn.Module) -> list[DPR]:
+    """Return a model's DPR layers, a shared one once."""
+    return [module for module in model.modules() if isinstance(module, DPR)]
+
+
+def orthogonal_loss(model: nn.Module) -> Tensor:
+    """Sum ||M Mᵀ - I||² / K over a model's DPR layers, where M is the basis with rows of unit length.
+
+    Add it to the training loss with a small weight (the paper's is 1e-4) to keep the patterns distinct.
+    It is computed in at least fp32, and is zero for a model without DPR.
+    """
+    terms = [_overlap(layer.basis) for layer in dpr_layers(model)]
+    return sum(terms[1:], terms[0]) if terms else torch.zeros(())
+
+
+def _overlap(basis: Tensor) -> Tensor:
+    rows = F.normalize(basis.to(torch.promote_types(basis.dtype, torch.float32)), dim=-1)
+    gram = (rows[:, None] * rows).sum(-1)  # not a matmul, which autocast would round to half precision
+    identity = torch.eye(len(rows), device=rows.device, dtype=rows.dtype)
+    return (gram - identity).square().sum() / len(rows)
