@@ -2,10 +2,23 @@ import os
 
 import pytest
 import torch
+from hypothesis import HealthCheck, settings
 
 # Triton reads this when it is imported. With no GPU, the real kernels run in its interpreter.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+# Every run draws the same examples, and none depends on the machine's speed.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+pytest.register_assert_rewrite("tests.dpr_calls")
 
 
 def pytest_addoption(parser):

@@ -1,8 +1,15 @@
 """Random DPR calls, and the comparison of a back end with the fp64 reference."""
 
+import warnings
+
 import torch
+import torch.nn.functional as F
 
 from dpr_kernels import fused_dpr
+
+HALF_TYPES = (torch.float16, torch.bfloat16)
+FORWARD_TOLERANCE = 1e-5
+BACKWARD_TOLERANCE = 1e-4
 
 
 def make_call(shape=(3, 5, 24), widths=(3, 7), context=16, patterns=8, dtype=torch.float32, **options):
@@ -54,11 +61,46 @@ def map_tensors(call, change):
     return {name: leaf(value) for name, value in call.items()}
 
 
-def run(call, backend, op=fused_dpr):
+def only_training(call, *names):
+    """A copy of the call in which only the named tensors need a gradient."""
+    call = map_tensors(call, torch.clone)
+    tensors = named_tensors(call)
+    assert set(names) <= set(tensors)
+    for name, tensor in tensors.items():
+        tensor.requires_grad_(name in names)
+    return call
+
+
+def eager(x, conv_weights, conv_biases, proj_weight, proj_bias, centroids, basis, tau, gamma, **options):
+    """The paper's layer, with Conv1d and wholly in x's dtype. It shares no code with the package."""
+
+    def cast(value):
+        return value.to(x.dtype) if isinstance(value, torch.Tensor) else value
+
+    channels_first = x.reshape(-1, *x.shape[-2:]).transpose(1, 2)
+    branches = []
+    for weight, bias in zip(conv_weights, conv_biases or [None] * len(conv_weights), strict=True):
+        channels, _, width = weight.shape
+        causal = options.get("causal", False)
+        padded = F.pad(channels_first, (width - 1, 0)) if causal else channels_first
+        padding = "valid" if causal else "same"
+        with warnings.catch_warnings(action="ignore"):  # that "same" padding copies, for an even width
+            branches.append(F.conv1d(padded, cast(weight), cast(bias), padding=padding, groups=channels))
+    context = F.gelu(F.linear(torch.cat(branches, 1).transpose(1, 2), cast(proj_weight), cast(proj_bias)))
+    logits = cast(tau) * (F.normalize(context, dim=-1) @ F.normalize(cast(centroids), dim=-1).T)
+    if options.get("top_k"):
+        kth_best = logits.sort(descending=True).values[..., options["top_k"] - 1, None]
+        logits = logits.masked_fill(logits < kth_best, -torch.inf)
+    routing = logits.softmax(-1).reshape(*x.shape[:-1], -1)
+    y = x * (1 + cast(gamma) * (routing @ cast(basis)))
+    return (y, routing) if options.get("return_routing") else y
+
+
+def run(call, backend, op=fused_dpr, seed=1):
     """The outputs and every gradient, by name, for seeded incoming gradients."""
     result = op(**call, backend=backend)
     outputs = dict(zip(("y", "routing"), result if isinstance(result, tuple) else (result,), strict=False))
-    generator = torch.Generator().manual_seed(1)
+    generator = torch.Generator().manual_seed(seed)
     # Multiples of 1/16 that every dtype holds exactly.
     incoming = {
         name: (torch.randint(-32, 33, out.shape, generator=generator) / 16).to(out)
@@ -74,10 +116,76 @@ def run(call, backend, op=fused_dpr):
     return outputs | {f"grad {name}": g for name, g in zip(leaves, gradients, strict=True)}
 
 
-def exact(call):
-    return run(map_tensors(call, torch.Tensor.double), "reference")
+def exact(call, op=fused_dpr, seed=1):
+    return run(map_tensors(call, torch.Tensor.double), "reference", op, seed)
 
 
 def relative_error(actual, expected):
     difference = (actual.detach().double() - expected.detach()).norm()
     return 0.0 if difference == 0 else float(difference / expected.detach().norm())
+
+
+def assert_close(actual, expected, tolerance=None):
+    """Compare two results of `run`, by default at the fp32 tolerances."""
+    assert actual.keys() == expected.keys()
+    for name, value in actual.items():
+        assert value.shape == expected[name].shape, name
+        error = relative_error(value, expected[name])
+        assert error <= (tolerance or _fp32_tolerance(name)), f"{name}: relative error {error:.2e}"
+
+
+def assert_identical(actual, expected):
+    assert actual.keys() == expected.keys()
+    assert [name for name, value in actual.items() if not torch.equal(value, expected[name])] == []
+
+
+def _fp32_tolerance(name):
+    return BACKWARD_TOLERANCE if name.startswith("grad") else FORWARD_TOLERANCE
+
+
+def _misses(actual, expected, eagers):
+    """The results that are out of tolerance, by name. `eagers` is None where all is in fp32."""
+    misses = {}
+    for name, value in actual.items():
+        allowed = _fp32_tolerance(name)
+        if eagers and (eagers["y"].dtype in HALF_TYPES or value.dtype in HALF_TYPES):
+            assert eagers[name].isfinite().all(), f"eager's own {name} is not finite, so it bounds nothing"
+            allowed = max(allowed, 2 * relative_error(eagers[name], expected[name]))
+        error = relative_error(value, expected[name])
+        if not error <= allowed:  # so that NaN misses
+            misses[name] = f"relative error {error:.2e}, allowed {allowed:.2e}"
+    return misses
+
+
+def assert_right(call, backend, op=fused_dpr, around=lambda op: op):
+    """Hold every output and gradient to the fp64 reference: fp32 to fixed tolerances, half types to eager.
+
+    `op` stands in for fused_dpr on the side under test. `around(op)` wraps the op on every side.
+    """
+    tensors = named_tensors(call)
+    has_half = any(tensor.dtype in HALF_TYPES for tensor in tensors.values())
+
+    def measure(seed):
+        eagers = run(call, None, around(eager), seed) if has_half else None
+        return run(call, backend, around(op), seed), exact(call, around(fused_dpr), seed), eagers
+
+    actual, expected, eagers = first = measure(1)
+    dtypes = {"y": call["x"].dtype, "routing": torch.promote_types(call["x"].dtype, torch.float32)}
+    dtypes |= {f"grad {name}": tensor.dtype for name, tensor in tensors.items()}
+    assert {name: (value.shape, value.dtype, value.device) for name, value in actual.items()} == {
+        name: (value.shape, dtypes[name], value.device) for name, value in expected.items()
+    }
+
+    misses = _misses(actual, expected, eagers)
+    if misses and all(name.startswith("grad") and actual[name].numel() < 8 for name in misses):
+        # A gradient of very few numbers, such as tau's, is a sum of signed terms. By luck it may cancel to
+        # almost nothing, or eager's error in it may. So it is judged again, by the same tolerance, as one
+        # vector of its values for eight incoming gradients, the one that missed among them.
+        sides = zip(first, *map(measure, range(2, 9)), strict=True)
+        stacked = [
+            side[0] and {name: torch.stack([draw[name] for draw in side]) for name in side[0]}
+            for side in sides
+        ]
+        misses = _misses(*stacked)
+    assert not misses, misses
+    return actual
