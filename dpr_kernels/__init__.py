@@ -1,6 +1,7 @@
 """Fused kernels for Dynamic Pattern Recalibration, as differentiable PyTorch ops."""
 
 from dpr_kernels.availability import Availability, SlowBackendWarning, backends
+from dpr_kernels.ceiling import cpu_peak_flops
 from dpr_kernels.dpr.api import backend_for, fused_dpr
 
-__all__ = ["Availability", "SlowBackendWarning", "backend_for", "backends", "fused_dpr"]
+__all__ = ["Availability", "SlowBackendWarning", "backend_for", "backends", "cpu_peak_flops", "fused_dpr"]

@@ -1,0 +1,23 @@
+// What one compilation of kernels.cpp offers.
+#pragma once
+
+#include "dpr/problem.h"
+
+namespace dpr {
+
+struct CpuKernels {
+  // Workspaces are counted in floats, and start on a cache line.
+  int64_t (*workspace)(const Shape& shape, int threads, bool backward);
+  void (*forward)(const Forward& call, int threads, float* workspace);
+  void (*backward)(const Backward& call, int threads, float* workspace);
+  // Runs nothing but independent multiply-adds on each thread, and returns how many FLOPs that was.
+  double (*saturate)(int64_t rounds, int threads);
+};
+
+// clang-format off
+namespace baseline { extern const CpuKernels kernels; }
+namespace avx2 { extern const CpuKernels kernels; }
+namespace avx512 { extern const CpuKernels kernels; }
+// clang-format on
+
+}  // namespace dpr

@@ -1,0 +1,199 @@
+// The backward pass, in one sweep over x and dy. From the saved pre-activation h, a tile recomputes its
+// routing and z, and then:
+//
+//   dm = dy * x          dpi = gamma * dm @ basis.T + drouting      dbasis = gamma * pi.T @ dm
+//   dh = dpi through the softmax, the cosine and the GELU
+//   dz = dh @ W          dW = dh.T @ z
+//   dx = dy * (1 + gamma * pi @ basis) + the reversed convolutions of dz
+//
+// dx needs its neighbours' dz, so a tile that splits a sequence also works through its halo, but adds only
+// its own tokens to the parameter gradients. No tile waits for another.
+#pragma once
+
+#include "dpr/cpu/routing.h"
+#include "dpr/cpu/sums.h"
+
+namespace dpr::DPR_ISA {
+
+class BackwardWorker {
+ public:
+  BackwardWorker(const Plan& plan, Arena& arena)
+      : plan_(plan),
+        x_(plan, arena),
+        dy_(plan, arena),
+        slots_(plan, arena),
+        routing_(plan, arena),
+        dh_(arena.take(plan.max_seen() * routing_.context_pitch)),
+        dpatterns_(arena.take(routing_.pattern_pitch * routing_.token_pitch)),
+        drouting_(arena.take(plan.patterns * routing_.token_pitch)),
+        radial_(arena.take(routing_.token_pitch)),
+        block_(arena.take(plan.max_seen() * kBlockPitch)),
+        dz_(arena.take(plan.max_slots() * kBlockPitch)),
+        dx_(arena.take(plan.tile_tokens * kBlockPitch)) {}
+
+  void run(const Backward& call, const Weights& w, const Sums& sums, int part) const {
+    const Params& grads = call.grads;
+    bool wants_dh = call.dx || grads.proj_weight.data || grads.proj_bias.data;
+    for (int i = 0; i < plan_.branches; ++i) wants_dh |= grads.conv_weight[i].data || grads.conv_bias[i].data;
+
+    for_each_tile(plan_, part, [&](const Tile& tile, bool new_gaps) {
+      if (new_gaps) {
+        x_.clear_gaps(plan_, tile);
+        tile.clear_gaps(dz_);
+        slots_.fill(tile);
+      }
+      const Index seen = tile.seen.size(), context = plan_.context;
+      x_.fill(plan_, tile, call.x);
+      dy_.fill(plan_, tile, call.dy);
+      read({floats(call.preact), tile.seen.begin * context, seen, context, context}, routing_.context,
+           routing_.context_pitch);
+      routing_.route<Pass::backward>(plan_, w, seen, dh_);
+
+      through_modulation(tile, w, sums, grads);
+      through_softmax(tile, w, sums, call.drouting);
+      if (grads.centroids.data) {
+        const Index first = tile.first_own_row();
+        multiply_add(plan_.patterns, context, tile.own.size(), {dpatterns_ + first, routing_.token_pitch, 1},
+                     Panels::row_major(routing_.context + first * routing_.context_pitch, routing_.context_pitch),
+                     Panels::row_major(sums.centroids, routing_.context_pitch));
+      }
+      if (!wants_dh) return;
+      through_activation(tile, w, sums);
+      for (Index b = 0; b < plan_.blocks(); ++b) through_block(tile, b, w, sums, call);
+    });
+  }
+
+ private:
+  // Leaves dm @ basis.T in dpatterns_.
+  void through_modulation(const Tile& tile, const Weights& w, const Sums& sums, const Params& grads) const {
+    const Index seen = tile.seen.size(), first = tile.first_own_row();
+    const Index* offsets = slots_.from(0);
+    const Panels products = routing_.clear_by_token(seen);
+    float* dm = block_;
+    for (Index b = 0; b < plan_.blocks(); ++b) {
+      const Index width = plan_.block_width(b);
+      for (Index t = 0; t < seen; ++t) {
+        const float *x = x_.block(b) + offsets[t], *dy = dy_.block(b) + offsets[t];
+        for (Index c = 0; c < width; c += kLanes) store(dm + t * kBlockPitch + c, load(x + c) * load(dy + c));
+      }
+      multiply_add(seen, plan_.patterns, width, {dm, kBlockPitch, 1}, w.basis_transposed.from(b * kBlock, 0),
+                   products);
+      if (grads.basis.data) {
+        multiply_add(plan_.patterns, width, tile.own.size(), {routing_.weights + first, routing_.token_pitch, 1},
+                     Panels::row_major(dm + first * kBlockPitch, kBlockPitch), sums.basis.from(0, b * kBlock));
+      }
+    }
+    routing_.transpose_by_token(seen, dpatterns_);
+  }
+
+  // Turns dpatterns_ into the gradient of c @ normalize(centroids).T, and fills radial_.
+  void through_softmax(const Tile& tile, const Weights& w, const Sums& sums, const float* drouting) const {
+    const Index seen = tile.seen.size(), patterns = plan_.patterns, pitch = routing_.token_pitch;
+    const int first = int(tile.first_own_row()), last = first + int(tile.own.size()) - 1;
+    read({floats(drouting), tile.seen.begin * patterns, patterns, seen, 1, patterns}, drouting_, pitch);
+    Vec dtau{}, dgamma{};
+    for (Index t = 0; t < seen; t += kLanes) {
+      const Index end = t + patterns * pitch;
+      Vec mean_product{}, mean_dpi{}, along_cosine{};
+      for (Index at = t; at < end; at += pitch) {
+        const Vec pi = load(routing_.weights + at), product = load(dpatterns_ + at);
+        const Vec dpi = w.gamma * product + load(drouting_ + at);
+        store(dpatterns_ + at, dpi);
+        mean_product += pi * product;
+        mean_dpi += pi * dpi;
+      }
+      const Vec scale = load(routing_.scales + t);
+      for (Index at = t; at < end; at += pitch) {
+        const Vec dlogit = load(routing_.weights + at) * (load(dpatterns_ + at) - mean_dpi);
+        along_cosine += dlogit * load(routing_.cosines + at);
+        store(dpatterns_ + at, dlogit * w.tau * scale);
+      }
+      // Under eps the norm is a constant, and passes no gradient.
+      store(radial_ + t, load(routing_.norms + t) < kNormEps ? Vec{} : along_cosine * w.tau * scale);
+      const IntVec row = lane_numbers() + int(t), own = (row >= first) & (row <= last);
+      dtau += own ? along_cosine : Vec{};
+      dgamma += own ? mean_product : Vec{};
+    }
+    add_to(sums.tau, dtau);
+    add_to(sums.gamma, dgamma);
+  }
+
+  // Turns dh_ from GELU's slopes into dh.
+  void through_activation(const Tile& tile, const Weights& w, const Sums& sums) const {
+    const Index pitch = routing_.context_pitch;
+    const float *context = routing_.context, *scales = routing_.scales, *radial = radial_;
+    float* dh = dh_;
+    gemm(tile.seen.size(), plan_.context, plan_.patterns, {dpatterns_, 1, routing_.token_pitch},
+         Panels::row_major(w.centroids, pitch), [=](Index t, Index j, Vec toward_centroids) DPR_LAMBDA {
+           const Vec unit = load(context + t * pitch + j) * scales[t];
+           store(dh + t * pitch + j, (toward_centroids - unit * radial[t]) * load(dh + t * pitch + j));
+         });
+    const float one = 1.0f;
+    multiply_add(1, plan_.context, tile.own.size(), {&one, 0, 0},
+                 Panels::row_major(dh + tile.first_own_row() * pitch, pitch), Panels::row_major(sums.proj_bias, 0));
+  }
+
+  void through_block(const Tile& tile, Index b, const Weights& w, const Sums& sums, const Backward& call) const {
+    const Index own = tile.own.size(), first = tile.first_own_row(), pitch = routing_.context_pitch;
+    const Index width = plan_.block_width(b), channel = b * kBlock;
+    if (call.dx) routing_.modulate(plan_, w, b, first, own, dy_.block(b), slots_.from(first), dx_, kBlockPitch);
+    for (int i = 0; i < plan_.branches; ++i) {
+      const Filter filter = w.filter(plan_, i, b);
+      const bool wants_taps = call.grads.conv_weight[i].data;
+      if (call.grads.proj_weight.data) {
+        convolve(tile, width, filter, x_.block(b), w.conv_bias[i] + channel, 0, block_);
+        multiply_add(plan_.context, width, own, {dh_ + first * pitch, 1, pitch},
+                     Panels::row_major(block_, kBlockPitch), sums.projection[i].from(0, channel));
+      }
+      if (call.dx || wants_taps) project_back(tile.seen.size(), width, w.projection[i].from(0, channel));
+      if (wants_taps) {
+        correlate(tile, width, plan_.branch[i], x_.block(b), dz_, sums.taps[i] + channel, w.channel_pitch);
+      }
+      if (call.dx) convolve(tile, width, filter.reversed(), dz_, dx_, kBlockPitch, dx_);
+    }
+    const Index start = tile.own.begin * plan_.channels + channel;
+    write(dx_, kBlockPitch, {{call.dx, plan_.dtype}, start, own, width, plan_.channels});
+  }
+
+  [[gnu::noinline]] void project_back(Index seen, Index width, Panels projection) const {
+    gemm(seen, width, plan_.context, {dh_, routing_.context_pitch, 1}, projection,
+         [dz = dz_, offsets = slots_.from(0)](Index t, Index c, Vec v) DPR_LAMBDA { store(dz + offsets[t] + c, v); });
+  }
+
+  const Plan& plan_;
+  Staged x_, dy_;
+  Slots slots_;
+  Routing routing_;
+  float* dh_;         // [token][context_pitch]
+  float* dpatterns_;  // [K][token_pitch]
+  float* drouting_;   // [K][token_pitch]
+  float* radial_;     // [token]: the part of dc along c, which the normalisation takes out
+  float* block_;      // [token][kBlockPitch]: dm, later one branch's z
+  float* dz_;         // [slot][kBlockPitch]
+  float* dx_;         // [own token][kBlockPitch]
+};
+
+struct BackwardSpace {
+  Weights weights;
+  PerPart<BackwardWorker> workers;
+  PerPart<Sums> sums;
+
+  BackwardSpace(const Plan& plan, const Params& params, Arena& arena)
+      : weights(plan, params, Pass::backward, arena), workers(plan, arena), sums(plan, arena) {}
+};
+
+inline void backward(const Backward& call, int threads, float* workspace) {
+  const Plan plan(call.shape, threads);
+  Arena arena(workspace);
+  const BackwardSpace space(plan, call.params, arena);
+  run_phases(
+      threads, plan.parts,
+      [&](int part) {
+        space.weights.fill(plan, call.params, Pass::backward, part);
+        space.sums[part].clear(call.grads);
+      },
+      [&](int part) { space.workers[part].run(call, space.weights, space.sums[part], part); },
+      [&](int part) { Reduction(plan, space.sums, space.weights, call.grads).run(part); });
+}
+
+}  // namespace dpr::DPR_ISA

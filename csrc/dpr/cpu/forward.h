@@ -1,0 +1,89 @@
+// The forward pass. A tile of tokens goes through convolutions, projection, routing and modulation while
+// it is in cache, so x is read from memory once and z never exists beyond one block of channels.
+#pragma once
+
+#include "dpr/cpu/routing.h"
+
+namespace dpr::DPR_ISA {
+
+// One thread's buffers, and the steps of a tile.
+class ForwardWorker {
+ public:
+  ForwardWorker(const Plan& plan, Arena& arena)
+      : plan_(plan),
+        x_(plan, arena),
+        slots_(plan, arena),
+        routing_(plan, arena),
+        block_(arena.take(plan.tile_tokens * kBlockPitch)) {}
+
+  void run(const Forward& call, const Weights& w, int part) const {
+    for_each_tile(plan_, part, [&](const Tile& tile, bool new_gaps) {
+      if (new_gaps) {
+        x_.clear_gaps(plan_, tile);
+        slots_.fill(tile);
+      }
+      const Index tokens = tile.own.size(), context = plan_.context, patterns = plan_.patterns;
+      x_.fill(plan_, tile, call.x);
+      project(tile, w);
+      write(routing_.context, routing_.context_pitch,
+            {floats(call.preact), tile.own.begin * context, tokens, context, context});
+      routing_.route<Pass::forward>(plan_, w, tokens);
+      write(routing_.weights, routing_.token_pitch,
+            {floats(call.routing), tile.own.begin * patterns, patterns, tokens, 1, patterns});
+      modulate(tile, w, call.y);
+    });
+  }
+
+ private:
+  void project(const Tile& tile, const Weights& w) const {
+    const Index tokens = tile.own.size();
+    const Panels h = Panels::row_major(routing_.context, routing_.context_pitch);
+    read({floats(w.proj_bias), 0, tokens, whole_vectors(plan_.context), 0}, h.data, h.row_step);
+    for (Index b = 0; b < plan_.blocks(); ++b) {
+      const Index width = plan_.block_width(b);
+      for (int i = 0; i < plan_.branches; ++i) {
+        convolve(tile, width, w.filter(plan_, i, b), x_.block(b), w.conv_bias[i] + b * kBlock, 0, block_);
+        multiply_add(tokens, plan_.context, width, {block_, kBlockPitch, 1}, w.projection[i].from(b * kBlock, 0), h);
+      }
+    }
+  }
+
+  void modulate(const Tile& tile, const Weights& w, void* y) const {
+    const Index tokens = tile.own.size(), channels = plan_.channels;
+    const Index* offsets = slots_.from(tile.first_own_row());
+    for (Index b = 0; b < plan_.blocks(); ++b) {
+      const Index width = plan_.block_width(b), start = tile.own.begin * channels + b * kBlock;
+      if (plan_.dtype == DType::f32 && width % kLanes == 0) {
+        routing_.modulate(plan_, w, b, 0, tokens, x_.block(b), offsets, static_cast<float*>(y) + start, channels);
+      } else {
+        routing_.modulate(plan_, w, b, 0, tokens, x_.block(b), offsets, block_, kBlockPitch);
+        write(block_, kBlockPitch, {{y, plan_.dtype}, start, tokens, width, channels});
+      }
+    }
+  }
+
+  const Plan& plan_;
+  Staged x_;
+  Slots slots_;
+  Routing routing_;
+  float* block_;  // [token][kBlockPitch]: one branch's z, later y on its way to another dtype
+};
+
+struct ForwardSpace {
+  Weights weights;
+  PerPart<ForwardWorker> workers;
+
+  ForwardSpace(const Plan& plan, const Params& params, Arena& arena)
+      : weights(plan, params, Pass::forward, arena), workers(plan, arena) {}
+};
+
+inline void forward(const Forward& call, int threads, float* workspace) {
+  const Plan plan(call.shape, threads);
+  Arena arena(workspace);
+  const ForwardSpace space(plan, call.params, arena);
+  run_phases(
+      threads, plan.parts, [&](int part) { space.weights.fill(plan, call.params, Pass::forward, part); },
+      [&](int part) { space.workers[part].run(call, space.weights, part); });
+}
+
+}  // namespace dpr::DPR_ISA

@@ -1,0 +1,105 @@
+// From a tile's pre-activation h to its routing weights, and on to the modulation. Both passes run this.
+//
+//   c = gelu(h),  cosine = c @ normalize(centroids).T / max(|c|, eps),  pi = softmax(tau * cosine)
+//
+// K is too small to fill vectors, so everything indexed by pattern is kept as [K][token]: the softmax then
+// runs on whole vectors of tokens, with no reduction across lanes.
+#pragma once
+
+#include "common/gelu.h"
+#include "dpr/cpu/weights.h"
+
+namespace dpr::DPR_ISA {
+
+struct Routing {
+  Index context_pitch, pattern_pitch, token_pitch;
+  float* context;    // [token][context_pitch]: h on entry, then c
+  float* by_token;   // [token][pattern_pitch]: products with the patterns, before they are transposed
+  float* norms;      // [token]: |c|
+  float* scales;     // [token]: 1 / max(|c|, eps)
+  float* cosines;    // [K][token_pitch]
+  float* weights;    // [K][token_pitch]: pi
+
+  Routing(const Plan& plan, Arena& arena)
+      : context_pitch(pitch_for(plan.context)),
+        pattern_pitch(whole_vectors(plan.patterns)),
+        token_pitch(pitch_for(plan.max_seen())),
+        context(arena.take(plan.max_seen() * context_pitch)),
+        by_token(arena.take(token_pitch * pattern_pitch)),
+        norms(arena.take(token_pitch)),
+        scales(arena.take(token_pitch)),
+        cosines(arena.take(pattern_pitch * token_pitch)),
+        weights(arena.take(plan.patterns * token_pitch)) {}
+
+  Panels clear_by_token(Index tokens) const {
+    zero(by_token, whole_vectors(tokens) * pattern_pitch);
+    return Panels::row_major(by_token, pattern_pitch);
+  }
+
+  void transpose_by_token(Index tokens, float* to) const {
+    read({floats(by_token), 0, pattern_pitch, whole_vectors(tokens), 1, pattern_pitch}, to, token_pitch);
+  }
+
+  // Backward also wants GELU's slopes, laid out as `context` is.
+  template <Pass pass>
+  void route(const Plan& plan, const Weights& w, Index tokens, float* slopes = nullptr) const {
+    activate<pass>(plan.context, tokens, slopes);
+    multiply_add(tokens, plan.patterns, plan.context, {context, context_pitch, 1}, w.centroids_transposed,
+                 clear_by_token(tokens));
+    transpose_by_token(tokens, cosines);
+    for (Index t = 0; t < tokens; t += kLanes) softmax(plan.patterns, w.tau, t);
+  }
+
+  // out[row] = in[row] * (1 + gamma * pi @ basis), for one block of channels and `rows` tokens from `first`.
+  // Row i of `in` starts at offsets[i].
+  [[gnu::noinline]] void modulate(const Plan& plan, const Weights& w, Index block, Index first, Index rows,
+                                  const float* in, const Index* offsets, float* out, Index pitch) const {
+    // A few rows at a time, so that `out` is written in order.
+    for (Index top = 0; top < rows; top += kTileRows, offsets += kTileRows, out += kTileRows * pitch) {
+      gemm(min_of(kTileRows, rows - top), plan.block_width(block), plan.patterns,
+           {weights + first + top, 1, token_pitch}, w.scaled_basis.from(0, block * kBlock),
+           [=](Index r, Index c, Vec m) DPR_LAMBDA {
+             store(out + r * pitch + c, load(in + offsets[r] + c) * (1.0f + m));
+           });
+    }
+  }
+
+ private:
+  template <Pass pass>
+  void activate(Index features, Index tokens, float* slopes) const {
+    for (Index t = 0; t < tokens; ++t) {
+      Vec squares{};
+      for (Index at = t * context_pitch, end = at + features; at < end; at += kLanes) {
+        const Gelu<Vec> g = gelu<Math>(load(context + at));
+        store(context + at, g.value);
+        if constexpr (pass == Pass::backward) store(slopes + at, g.slope);
+        squares += g.value * g.value;
+      }
+      norms[t] = __builtin_sqrtf(sum_lanes(squares));
+    }
+    for (Index t = tokens; t < whole_vectors(tokens); ++t) norms[t] = 1.0f;
+  }
+
+  DPR_INLINE void softmax(Index patterns, float tau, Index t) const {
+    const Index end = t + patterns * token_pitch;
+    const Vec norm = load(norms + t);
+    const Vec scale = 1.0f / (norm < kNormEps ? splat(kNormEps) : norm);
+    store(scales + t, scale);
+    Vec top = splat(-__builtin_inff()), total{};
+    for (Index at = t; at < end; at += token_pitch) {
+      const Vec cosine = load(cosines + at) * scale, logit = tau * cosine;
+      store(cosines + at, cosine);
+      store(weights + at, logit);
+      top = logit > top ? logit : top;
+    }
+    for (Index at = t; at < end; at += token_pitch) {
+      const Vec power = Math::exp2((load(weights + at) - top) * kLog2e);
+      store(weights + at, power);
+      total += power;
+    }
+    const Vec share = 1.0f / total;
+    for (Index at = t; at < end; at += token_pitch) store(weights + at, load(weights + at) * share);
+  }
+};
+
+}  // namespace dpr::DPR_ISA

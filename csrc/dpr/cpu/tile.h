@@ -1,0 +1,203 @@
+// How a call is cut into parts (one a thread), tiles of tokens and blocks of channels.
+//
+// Tokens are numbered across sequences, so short sequences waste nothing. A tile's x is staged in fp32 with
+// rows of zeros between sequences: convolutions then need no masks, and a NaN cannot cross over.
+#pragma once
+
+#include "cpu/convert.h"
+#include "cpu/gemm.h"
+#include "cpu/parallel.h"
+#include "dpr/problem.h"
+
+#ifndef BLOCK
+#define BLOCK 128
+#endif
+#ifndef TILE
+#define TILE 96
+#endif
+
+namespace dpr::DPR_ISA {
+
+// Deep enough to pay for a register tile's loads and stores, while a strip of weights stays in L1.
+constexpr Index kBlock = BLOCK;
+constexpr Index kBlockPitch = pitch_for(kBlock);
+// Enough tokens to pay for streaming the weights, while a tile's buffers stay in L2.
+constexpr Index kTileTokens = TILE;
+// Below this many multiply-adds a thread, waking it costs more than it saves.
+constexpr Index kWorkPerPart = 1 << 17;
+
+// The taps of a convolution that can reach inside a sequence; the others only ever meet padding.
+struct Branch {
+  Index first_tap, taps;
+  Index before;  // how many of them see earlier positions
+  DPR_INLINE Index after() const { return taps - 1 - before; }
+};
+
+struct Plan : Shape {
+  Branch branch[kMaxBranches];
+  Index reach = 0;  // the furthest that any branch looks, either way
+  Index tile_tokens;
+  int parts;
+
+  Plan(const Shape& shape, int threads) : Shape(shape) {
+    for (int i = 0; i < branches; ++i) {
+      const Index before = min_of<Index>(left(i), length - 1);
+      const Index after = min_of<Index>(width[i] - 1 - left(i), length - 1);
+      branch[i] = {left(i) - before, before + 1 + after, before};
+      reach = max_of(reach, max_of(before, after));
+    }
+    const Index work = tokens() * channels * (Index{branches} * context + patterns);
+    parts = int(max_of<Index>(1, min_of<Index>(threads, min_of(work / kWorkPerPart, tokens() / kTileRows))));
+    // Wide convolutions get long tiles, to keep the halo a small share.
+    tile_tokens = min_of(max_of(kTileTokens, 8 * reach), ceil_div<Index>(tokens(), parts));
+  }
+
+  Index blocks() const { return ceil_div<Index>(channels, kBlock); }
+  Index block_width(Index block) const { return min_of(kBlock, channels - block * kBlock); }
+  Index max_seen() const { return tile_tokens + 2 * reach; }
+  Index max_slots() const { return max_seen() + (max_seen() / length + 3) * reach; }
+};
+
+// Room for one T a part, where T(plan, arena) lays out its buffers.
+template <class T>
+class PerPart {
+ public:
+  PerPart(const Plan& plan, Arena& arena) : plan_(plan) {
+    Arena counter(nullptr);
+    T(plan, counter);
+    step_ = counter.used();
+    data_ = arena.take(plan.parts * step_);
+  }
+
+  T operator[](int part) const {
+    Arena arena(data_ + part * step_);
+    return T(plan_, arena);
+  }
+
+  Index step() const { return step_; }
+
+ private:
+  const Plan& plan_;
+  Index step_;
+  float* data_;
+};
+
+// Consecutive tokens of one sequence.
+struct Run {
+  Index sequence, position, count;
+  Index row;   // of the first, among the tokens walked
+  Index slot;  // of the first, in a staged buffer
+};
+
+class Tile {
+ public:
+  Range own;   // the tokens whose outputs this tile writes
+  Range seen;  // those and their halo
+
+  // The next tile of `remaining`. It ends with a sequence where it can, and so needs no halo.
+  Tile(const Plan& plan, Range remaining) : length_(plan.length), reach_(plan.reach) {
+    own = {remaining.begin, min_of(remaining.end, remaining.begin + plan.tile_tokens)};
+    const Index overhang = own.end % length_;
+    if (reach_ && own.end < remaining.end && 2 * overhang < own.size()) own.end -= overhang;
+    seen = {own.begin - min_of(reach_, own.begin % length_),
+            own.end + min_of(reach_, length_ - 1 - (own.end - 1) % length_)};
+    first_sequence_ = own.begin / length_;
+  }
+
+  Index first_own_row() const { return own.begin - seen.begin; }
+
+  // `tokens` is `own` or `seen`.
+  template <class Body>
+  DPR_INLINE void for_each_run(Range tokens, Body body) const {
+    Run run{first_sequence_, tokens.begin - first_sequence_ * length_, 0, 0, reach_ + tokens.begin - seen.begin};
+    while (run.row < tokens.size()) {
+      run.count = min_of(length_ - run.position, tokens.size() - run.row);
+      body(run);
+      run = {run.sequence + 1, 0, 0, run.row + run.count, run.slot + run.count + reach_};
+    }
+  }
+
+  // As for_each_run, for bodies that care about slots and not sequences: with no gaps there is one run.
+  template <class Body>
+  DPR_INLINE void for_each_span(Range tokens, Body body) const {
+    if (reach_ == 0) return body(Run{0, 0, tokens.size(), 0, 0});
+    for_each_run(tokens, body);
+  }
+
+  // Zeroes the rows around each sequence in a staged block.
+  void clear_gaps(float* block) const {
+    if (reach_ == 0) return;
+    zero(block, reach_ * kBlockPitch);
+    for_each_run(seen, [&](Run run) { zero(block + (run.slot + run.count) * kBlockPitch, reach_ * kBlockPitch); });
+  }
+
+  bool has_gaps_of(const Tile& other) const {
+    return seen.size() == other.seen.size() && (seen.begin - other.seen.begin) % length_ == 0;
+  }
+
+ private:
+  Index length_, reach_, first_sequence_;
+};
+
+// Calls body(tile, whether its gaps lie elsewhere than the last tile's) for each tile of a part.
+template <class Body>
+DPR_INLINE void for_each_tile(const Plan& plan, int part, Body body) {
+  Range remaining = share(plan.tokens(), part, plan.parts);
+  Tile tile(plan, remaining);
+  for (bool new_gaps = true;;) {
+    body(tile, new_gaps);
+    remaining.begin = tile.own.end;
+    if (remaining.size() == 0) return;
+    const Tile next(plan, remaining);
+    new_gaps = !next.has_gaps_of(tile);
+    tile = next;
+  }
+}
+
+// The tokens that a tile sees of an [N, L, d] input, as [channel block][slot][kBlockPitch].
+class Staged {
+ public:
+  Staged(const Plan& plan, Arena& arena)
+      : block_size_(plan.max_slots() * kBlockPitch), data_(arena.take(plan.blocks() * block_size_)) {}
+
+  float* block(Index block) const { return data_ + block * block_size_; }
+
+  void fill(const Plan& plan, const Tile& tile, const Strided& from) const {
+    const Array array{const_cast<void*>(from.data), plan.dtype};
+    tile.for_each_run(tile.seen, [&](Run run) {
+      const Index start = run.sequence * from.sequence + run.position * from.position;
+      for (Index b = 0; b < plan.blocks(); ++b) {
+        const Index offset = start + b * kBlock * from.channel;
+        read({array, offset, run.count, plan.block_width(b), from.position, from.channel},
+             block(b) + run.slot * kBlockPitch, kBlockPitch);
+      }
+    });
+  }
+
+  void clear_gaps(const Plan& plan, const Tile& tile) const {
+    for (Index b = 0; b < plan.blocks(); ++b) tile.clear_gaps(block(b));
+  }
+
+ private:
+  Index block_size_;
+  float* data_;
+};
+
+// Where each token that a tile sees lies in a staged block, in floats.
+class Slots {
+ public:
+  Slots(const Plan& plan, Arena& arena) : offsets_(reinterpret_cast<Index*>(arena.take(2 * plan.max_seen()))) {}
+
+  void fill(const Tile& tile) const {
+    tile.for_each_span(tile.seen, [&](Run run) {
+      for (Index i = 0; i < run.count; ++i) offsets_[run.row + i] = (run.slot + i) * kBlockPitch;
+    });
+  }
+
+  const Index* from(Index row) const { return offsets_ + row; }
+
+ private:
+  Index* offsets_;
+};
+
+}  // namespace dpr::DPR_ISA

@@ -1,0 +1,132 @@
+// The parameters in fp32, laid out for the products. Packed on every call, so never stale.
+#pragma once
+
+#include "dpr/cpu/conv.h"
+
+namespace dpr::DPR_ISA {
+
+enum class Pass { forward, backward };
+
+inline Panels take_panels(Arena& arena, Index rows, Index columns) {
+  return Panels::packed(arena.take(Panels::packed_size(rows, columns)), rows, columns);
+}
+
+// Calls body(the strip's part of `view`, the strip) for each strip of `panels` in a part's share.
+template <class Body>
+DPR_INLINE void for_each_panel(const View& view, Panels panels, int part, int parts, Body body) {
+  const Range mine = share(ceil_div(view.columns, kPanel), part, parts);
+  for (Index column = mine.begin * kPanel; column < mine.end * kPanel; column += kPanel) {
+    View strip = view;
+    strip.offset += column * view.column_step;
+    strip.columns = min_of(kPanel, view.columns - column);
+    body(strip, panels.at(0, column));
+  }
+}
+
+inline void pack(const View& from, Panels to, int part = 0, int parts = 1) {
+  for_each_panel(from, to, part, parts, [&](const View& view, float* strip) { read(view, strip, to.row_step); });
+}
+
+DPR_INLINE View transposed(const View& v) {
+  return {v.array, v.offset, v.columns, v.rows, v.column_step, v.row_step};
+}
+
+DPR_INLINE View matrix(Array array, Index rows, Index columns) { return {array, 0, rows, columns, columns}; }
+
+// One branch's [d_c, d] slice of the projection, or of its gradient.
+DPR_INLINE View projection_view(const Plan& plan, Array array, int branch) {
+  return {array, Index{branch} * plan.channels, plan.context, plan.channels, Index{plan.branches} * plan.channels};
+}
+
+// Some of one branch's taps, or of their gradient, as [taps, d].
+DPR_INLINE View taps_view(const Plan& plan, Array array, int branch, Index first, Index count) {
+  return {array, first, count, plan.channels, 1, plan.width[branch]};
+}
+
+DPR_INLINE float dot(const float* a, const float* b, Index count) {
+  Vec sum{};
+  for (Index i = 0; i < count; i += kLanes) sum += load(a + i) * load(b + i);
+  return sum_lanes(sum);
+}
+
+DPR_INLINE void scale(float* values, Index count, float factor) {
+  for (Index i = 0; i < count; i += kLanes) store(values + i, load(values + i) * factor);
+}
+
+// F.normalize's factor for a vector with this norm.
+DPR_INLINE float inverse_norm(float norm) { return 1.0f / max_of(norm, kNormEps); }
+
+struct Weights {
+  Index channel_pitch, context_pitch;
+  float* taps[kMaxBranches];        // [taps][channel_pitch]
+  float* conv_bias[kMaxBranches];   // [d]
+  Panels projection[kMaxBranches];  // forward [d, d_c], backward [d_c, d]
+  float* proj_bias;                 // [d_c]
+  float* centroid_norms;            // [K]
+  float* centroids;                 // [K][context_pitch], normalised
+  Panels centroids_transposed;      // [d_c, K], normalised
+  Panels scaled_basis;              // [K, d], times gamma
+  Panels basis_transposed;          // [d, K], backward only
+  float tau, gamma;
+
+  Weights(const Plan& plan, const Params& params, Pass pass, Arena& arena)
+      : channel_pitch(pitch_for(plan.channels)), context_pitch(pitch_for(plan.context)) {
+    for (int i = 0; i < plan.branches; ++i) {
+      taps[i] = arena.take(plan.branch[i].taps * channel_pitch);
+      conv_bias[i] = arena.take(plan.channels);
+      projection[i] = pass == Pass::forward ? take_panels(arena, plan.channels, plan.context)
+                                            : take_panels(arena, plan.context, plan.channels);
+    }
+    proj_bias = arena.take(plan.context);
+    centroid_norms = arena.take(plan.patterns);
+    centroids = arena.take(plan.patterns * context_pitch);
+    centroids_transposed = take_panels(arena, plan.context, plan.patterns);
+    scaled_basis = take_panels(arena, plan.patterns, plan.channels);
+    basis_transposed = take_panels(arena, plan.channels, plan.patterns);
+    tau = read_scalar(params.tau);
+    gamma = read_scalar(params.gamma);
+  }
+
+  Filter filter(const Plan& plan, int i, Index block) const {
+    return {taps[i] + block * kBlock, channel_pitch, plan.branch[i].taps, plan.branch[i].before};
+  }
+
+  // Each part packs its share of the projection; the first and the last split the small parameters.
+  void fill(const Plan& plan, const Params& params, Pass pass, int part) const {
+    for (int i = 0; i < plan.branches; ++i) {
+      const View view = projection_view(plan, params.proj_weight, i);
+      pack(pass == Pass::forward ? transposed(view) : view, projection[i], (part + i) % plan.parts, plan.parts);
+    }
+    if (part == 0) fill_convolutions(plan, params);
+    if (part == plan.parts - 1) fill_routing(plan, params, pass);
+  }
+
+ private:
+  void fill_convolutions(const Plan& plan, const Params& params) const {
+    for (int i = 0; i < plan.branches; ++i) {
+      const Branch branch = plan.branch[i];
+      read(taps_view(plan, params.conv_weight[i], i, branch.first_tap, branch.taps), taps[i], channel_pitch);
+      read(matrix(params.conv_bias[i], 1, plan.channels), conv_bias[i], 0);
+    }
+    read(matrix(params.proj_bias, 1, plan.context), proj_bias, 0);
+  }
+
+  void fill_routing(const Plan& plan, const Params& params, Pass pass) const {
+    read(matrix(params.centroids, plan.patterns, plan.context), centroids, context_pitch);
+    for (Index k = 0; k < plan.patterns; ++k) {
+      float* row = centroids + k * context_pitch;
+      centroid_norms[k] = __builtin_sqrtf(dot(row, row, plan.context));
+      scale(row, plan.context, inverse_norm(centroid_norms[k]));
+    }
+    pack({floats(centroids), 0, plan.context, plan.patterns, 1, context_pitch}, centroids_transposed);
+
+    const View basis = matrix(params.basis, plan.patterns, plan.channels);
+    if (pass == Pass::backward) pack(transposed(basis), basis_transposed);
+    pack(basis, scaled_basis);
+    for (Index c = 0; c < plan.channels; c += kLanes) {
+      for (Index k = 0; k < plan.patterns; ++k) store(scaled_basis.at(k, c), load(scaled_basis.at(k, c)) * gamma);
+    }
+  }
+};
+
+}  // namespace dpr::DPR_ISA
