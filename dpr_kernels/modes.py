@@ -24,6 +24,11 @@ def backward_needs_plain_pytorch(*gradients: Tensor | None) -> bool:
     )
 
 
+def has_memory(tensor: Tensor) -> bool:
+    """False for the stand-ins of compilers and transforms, and on devices that hide their storage."""
+    return not needs_plain_pytorch() and type(tensor) is Tensor and (tensor.is_cpu or tensor.is_cuda)
+
+
 def tf32_allowed() -> bool:
     """Whether the user lets fp32 matrix products on a GPU round their inputs to TF32."""
     # This getter reflects the old settings too; theirs raise once the new one has been set.

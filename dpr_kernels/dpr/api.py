@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from dpr_kernels.availability import warn_once
-from dpr_kernels.dpr.checks import check, check_options
+from dpr_kernels.dpr.checks import check, check_options, check_storages
 from dpr_kernels.dpr.choice import check_name, choose
 from dpr_kernels.dpr.function import run_kernels
 from dpr_kernels.dpr.operands import Params, Sizes
 from dpr_kernels.dpr.ops import OPERANDS, library
 from dpr_kernels.dpr.reference import reference
-from dpr_kernels.modes import needs_plain_pytorch
+from dpr_kernels.modes import has_memory, needs_plain_pytorch
 
 
 def fused_dpr(
@@ -125,6 +125,8 @@ def _run(
     if passed_over:
         warn_once(f"fused_dpr takes the slower back end {backend!r}, because {passed_over}")
     if backend == "reference":
+        if has_memory(x):
+            check_storages(x, params)
         return reference(x, params, causal, top_k)[: 1 + return_routing]
     return run_kernels(x, params, causal, backend, return_routing)
 
@@ -133,5 +135,7 @@ def _composite(x: Tensor, *arguments: Any) -> list[Tensor]:
     return list(_run(x, Params(*arguments[:8]), *arguments[8:]))
 
 
-library.define(f"fused_dpr({OPERANDS}, bool causal, int? top_k, bool return_routing, str backend) -> Tensor[]")
+library.define(
+    f"fused_dpr({OPERANDS}, bool causal, int? top_k, bool return_routing, str backend) -> Tensor[]"
+)
 library.impl("fused_dpr", _composite, "CompositeImplicitAutograd")

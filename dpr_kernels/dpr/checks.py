@@ -1,5 +1,6 @@
 """Argument checks. The kernels see only addresses, so nothing may reach them unchecked."""
 
+import functools
 from typing import Any
 
 import torch
@@ -82,6 +83,33 @@ def check(x: Tensor, params: Params[Tensor]) -> Sizes:
             raise wrong_shape(name, shape, "[] or [1]: one element")
 
     return Sizes(length, d, context, patterns, tuple(widths))
+
+
+def check_storage(name: str, tensor: Tensor) -> None:
+    """A tensor keeps its shape when its storage is freed or shrunk, as FSDP does between uses."""
+    elements = tensor.numel()
+    if elements and not tensor.is_contiguous():
+        elements = 1 + sum(
+            (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+    needed, held = (tensor.storage_offset() + elements) * tensor.itemsize, tensor.untyped_storage().nbytes()
+    if needed > held and elements:
+        raise ValueError(f"{name} needs {needed} bytes of storage, but has {held}: was it freed or resized?")
+
+
+@functools.cache
+def _names(weights: int, biases: int) -> tuple[str, ...]:
+    convolutions = [f"conv_weights[{i}]" for i in range(weights)] + [
+        f"conv_biases[{i}]" for i in range(biases)
+    ]
+    return ("x", *convolutions, *Params._fields[2:])
+
+
+def check_storages(x: Tensor, params: Params[Tensor]) -> None:
+    """For real tensors, just before their memory is read."""
+    for name, tensor in zip(_names(len(params[0]), len(params[1])), (x, *params.flat()), strict=True):
+        if tensor is not None:
+            check_storage(name, tensor)
 
 
 def check_options(causal: Any, top_k: Any, return_routing: Any, patterns: int) -> None:

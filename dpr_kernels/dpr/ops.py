@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpr_kernels.dpr.checks import check, check_tensor, wrong_shape
+from dpr_kernels.dpr.checks import check, check_storage, check_storages, check_tensor, wrong_shape
 from dpr_kernels.dpr.choice import require
 from dpr_kernels.dpr.operands import Params, unflatten
 
@@ -60,6 +60,7 @@ def _forward(launch: bool, x: Tensor, *arguments: Any) -> list[Tensor]:
     preact = _per_token(x, sizes.context) if want_preact else None
     if launch:
         kernels = require(backend, x, sizes)
+        check_storages(x, params)
         if y.numel():
             kernels.forward(_sequences(x), _readable_params(params), sizes, causal, y, routing, preact)
     return [output for output in (y, routing, preact) if output is not None]
@@ -80,7 +81,11 @@ def _backward(launch: bool, x: Tensor, *arguments: Any) -> list[Tensor]:
     _check_per_token("dy", dy, x, sizes.channels, x.dtype)
     if drouting is not None:
         _check_per_token("drouting", drouting, x, sizes.patterns, torch.float32)
-        drouting = drouting.contiguous()
+    if launch:
+        check_storages(x, params)
+        for name, tensor in (("preact", preact), ("dy", dy), ("drouting", drouting)):
+            if tensor is not None:
+                check_storage(name, tensor)
 
     params = _readable_params(params)
     inputs = (x, *params.flat())
@@ -93,7 +98,7 @@ def _backward(launch: bool, x: Tensor, *arguments: Any) -> list[Tensor]:
         if not x.numel():
             return [gradient.zero_() for gradient in gradients]
         dx, grads = slots[0], unflatten(slots[1:], len(sizes.widths))
-        preact = preact.contiguous()
+        preact, drouting = preact.contiguous(), _readable(drouting)
         kernels.backward(_sequences(x), params, sizes, causal, preact, _sequences(dy), drouting, dx, grads)
     return gradients
 

@@ -47,4 +47,4 @@ def reference(x: Tensor, params: Params[Tensor], causal: bool, top_k: int | None
         routing = logits.softmax(-1)
 
         gain = 1 + params.gamma.to(dtype).reshape(()) * (routing @ params.basis.to(dtype))
-        return (wide * gain).to(x.dtype), routing
+        return (gain * wide).to(x.dtype), routing  # gain first: y takes its layout, contiguous as a kernel's
