@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from dpr_kernels import fused_dpr
 
+OTHER_PARAMETERS = ("proj_weight", "proj_bias", "centroids", "basis", "tau", "gamma")
 HALF_TYPES = (torch.float16, torch.bfloat16)
 FORWARD_TOLERANCE = 1e-5
 BACKWARD_TOLERANCE = 1e-4
@@ -71,6 +72,48 @@ def only_training(call, *names):
     return call
 
 
+def with_tensors(call, tensors):
+    """The call with its tensors replaced, in the order of `named_tensors`."""
+    remaining = iter(tensors)
+
+    def replace(value):
+        if isinstance(value, list):
+            return [next(remaining) for _ in value]
+        return next(remaining) if isinstance(value, torch.Tensor) else value
+
+    return {name: replace(value) for name, value in call.items()}
+
+
+def as_function(call, backend):
+    """The call as a function of its tensors alone, and those tensors."""
+
+    def function(*tensors):
+        return fused_dpr(**with_tensors(call, tensors), backend=backend)
+
+    return function, tuple(named_tensors(call).values())
+
+
+def operands(call):
+    """The arguments that each of `torch.ops.dpr_kernels`' DPR ops starts with."""
+    return call["x"], call["conv_weights"], call["conv_biases"], *(call[name] for name in OTHER_PARAMETERS)
+
+
+class Layer(torch.nn.Module):
+    """A module that owns a copy of a call's parameters."""
+
+    def __init__(self, call, backend):
+        super().__init__()
+        call = map_tensors(call, torch.clone)
+        self.weights = torch.nn.ParameterList(call.pop("conv_weights"))
+        self.biases = torch.nn.ParameterList(call.pop("conv_biases"))
+        self.others = torch.nn.ParameterList(call.pop(name) for name in OTHER_PARAMETERS)
+        del call["x"]
+        self.options = call | {"backend": backend}
+
+    def forward(self, x):
+        return fused_dpr(x, self.weights, self.biases, *self.others, **self.options)
+
+
 def eager(x, conv_weights, conv_biases, proj_weight, proj_bias, centroids, basis, tau, gamma, **options):
     """The paper's layer, with Conv1d and wholly in x's dtype. It shares no code with the package."""
 
@@ -132,6 +175,11 @@ def assert_close(actual, expected, tolerance=None):
         assert value.shape == expected[name].shape, name
         error = relative_error(value, expected[name])
         assert error <= (tolerance or _fp32_tolerance(name)), f"{name}: relative error {error:.2e}"
+
+
+def assert_all_close(actual, expected, tolerance):
+    """Compare two sequences of tensors."""
+    assert_close(dict(enumerate(actual)), dict(enumerate(expected)), tolerance)
 
 
 def assert_identical(actual, expected):

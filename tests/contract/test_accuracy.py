@@ -90,7 +90,7 @@ def test_dtypes(build, dtypes):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_strides_of_inputs_weights_and_incoming_gradients(build, layout):
     call = map_tensors(build.call(*SMALL, return_routing=True), layout)
-    assert_right(call, build.name, around=with_incoming(layout))
+    assert assert_right(call, build.name, around=with_incoming(layout))["y"].is_contiguous()
 
 
 @pytest.mark.parametrize("axes", [(0,), (1,), (2,), (0, 1, 2)], ids=str)

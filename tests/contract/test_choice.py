@@ -1,0 +1,105 @@
+"""Which back end a call gets, and what the user is told."""
+
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+import dpr_kernels
+from dpr_kernels import Availability, SlowBackendWarning, availability, backend_for, fused_dpr
+from dpr_kernels.dpr import choice
+from tests.dpr_calls import assert_right, make_call
+
+pytestmark = pytest.mark.filterwarnings("error::dpr_kernels.SlowBackendWarning")
+
+
+@pytest.fixture(autouse=True)
+def _nothing_said_yet():
+    availability.warn_once.cache_clear()
+
+
+@pytest.fixture
+def _no_kernels(monkeypatch):
+    monkeypatch.setattr(choice, "availability", lambda name: Availability(False, f"{name} is missing"))
+
+
+def test_every_back_end_has_a_status_and_a_reason():
+    found = dpr_kernels.backends()
+    assert list(found) == ["reference", "cpu", "triton", "cuda"]
+    assert found["reference"]
+    assert all(status.detail for status in found.values())
+
+
+def test_forced_back_end_is_the_one_used(backend):
+    assert backend_for(**backend.call(), backend=backend.name) == backend.name
+
+
+def test_auto_takes_a_kernel(kernels):
+    assert backend_for(**kernels.call()) in (("cpu",) if kernels.device == "cpu" else ("triton", "cuda"))
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"), [({"dtype": torch.float64}, "float64"), ({"top_k": 2}, "top_k")]
+)
+def test_calls_that_only_the_reference_takes(kernels, options, reason):
+    call = kernels.call(**options)
+    assert backend_for(**call) == "reference"
+    assert torch.equal(fused_dpr(**call), fused_dpr(**call, backend="reference"))  # and no warning
+    with pytest.raises(RuntimeError, match=f"'{kernels.name}' cannot run.*{reason}"):
+        fused_dpr(**call, backend=kernels.name)
+
+
+@pytest.mark.usefixtures("_no_kernels")
+def test_auto_warns_once_when_a_kernel_is_missing():
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert backend_for(**make_call()) == "reference"
+        assert not caught
+        for length in (4, 5, 6):
+            fused_dpr(**make_call((2, length, 8)))
+    (warning,) = caught
+    assert warning.category is SlowBackendWarning
+    assert "cpu is missing" in str(warning.message)
+    assert "dpr info" in str(warning.message)
+    assert warning.filename == __file__
+
+
+@pytest.mark.usefixtures("_no_kernels")
+@pytest.mark.parametrize("name", ["cpu", "triton", "cuda"])
+def test_forced_back_end_that_is_missing_raises_with_the_reason(name):
+    with pytest.raises(RuntimeError, match=f"{name} is missing"):
+        fused_dpr(**make_call(), backend=name)
+
+
+def test_forced_back_end_refuses_another_device(kernels):
+    call = kernels.call()
+    other = "cuda" if kernels.device == "cpu" else "cpu"
+    with pytest.raises(RuntimeError, match=f"'{other}' cannot run this call: ."):
+        fused_dpr(**call, backend=other)
+
+
+@pytest.mark.parametrize(
+    "sizes", [{"widths": (2,) * 9}, {"widths": (301,)}, {"context": 1100}, {"patterns": 300}], ids=str
+)
+def test_past_a_back_ends_limits_auto_takes_the_next(kernels, sizes):
+    if kernels.interpreted:
+        pytest.skip("auto never takes the interpreter")
+    call = kernels.call(**sizes)
+    with warnings.catch_warnings(record=True, action="always", category=SlowBackendWarning) as caught:
+        assert_right(call, "auto")
+    warned = [warning for warning in caught if warning.category is SlowBackendWarning]
+    assert len(warned) == (backend_for(**call) != backend_for(**kernels.call()))
+
+
+def test_importing_and_a_cpu_call_load_nothing_heavy():
+    program = """
+import sys, torch, dpr_kernels
+from dpr import DPR
+DPR(8)(torch.ones(2, 3, 8)).sum().backward()
+heavy = {"pandas", "matplotlib", "triton", "torch._dynamo"}
+print(sorted(heavy & set(sys.modules)), torch.cuda.is_initialized())
+"""
+    root = Path(dpr_kernels.__file__).parent.parent
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=root, text=True) == "[] False\n"

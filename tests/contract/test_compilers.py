@@ -1,0 +1,162 @@
+"""opcheck, torch.compile, export, ONNX, tracing and meta tensors."""
+
+import onnxruntime
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from dpr_kernels import fused_dpr
+from tests.dpr_calls import (
+    FORWARD_TOLERANCE,
+    Layer,
+    assert_all_close,
+    assert_close,
+    assert_right,
+    exact,
+    make_call,
+    map_tensors,
+    named_tensors,
+    only_training,
+    operands,
+    run,
+)
+
+# No two sizes are equal, or a compiler would tie them together.
+PARAMETERS = {"widths": (1, 2), "context": 7, "patterns": 4}
+SHAPE, NEW_SHAPE = (3, 5, 6), (8, 9, 6)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+    # That cache knows the op by its name alone, and would replay an older version of it.
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        yield
+
+
+def compiled(function=fused_dpr, compiler="aot_eager"):
+    return torch.compile(function, fullgraph=True, dynamic=True, backend=compiler)
+
+
+def test_opcheck(kernels):
+    call = kernels.call(SHAPE, **PARAMETERS)
+    ops = torch.ops.dpr_kernels
+    torch.library.opcheck(ops.fused_dpr.default, (*operands(call), True, None, True, kernels.name))
+
+    common = (*operands(only_training(call)), True, kernels.name)
+    torch.library.opcheck(ops.dpr_forward.default, (*common, True, True))
+    y, routing, preact = ops.dpr_forward(*common, True, True)
+    wanted = [i != 1 for i in range(len(named_tensors(call)))]
+    torch.library.opcheck(ops.dpr_backward.default, (*common, preact, y, routing, wanted))
+
+
+def test_compiles_once_for_any_batch_and_length(backend):
+    counter = CompileCounterWithBackend("aot_eager")
+    op = compiled(compiler=counter)
+    for shape in (SHAPE, NEW_SHAPE):
+        assert_right(backend.call(shape, **PARAMETERS, causal=True, return_routing=True), backend.name, op)
+    assert counter.frame_count == 1
+
+
+def test_compiled_graphs_run_the_kernels(kernels):
+    op, call = compiled(), kernels.call(SHAPE, **PARAMETERS)
+    run(call, kernels.name, op)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        run(call, kernels.name, op)
+    assert {"dpr_kernels::dpr_forward", "dpr_kernels::dpr_backward"} <= {e.name for e in profile.events()}
+
+
+def test_inductor(kernels):
+    if kernels.interpreted:
+        pytest.skip("inductor sees the same two ops for every back end, and is slow")
+
+    def around(op):
+        # Its neighbours hand the op a transposed input and a transposed gradient.
+        return lambda x, **rest: op(x=x.sin().transpose(0, 1), **rest).transpose(0, 1) * x
+
+    call = kernels.call(SHAPE, **PARAMETERS)
+    assert_close(
+        run(call, kernels.name, compiled(around(fused_dpr), "inductor")), exact(call, around(fused_dpr))
+    )
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_compiled_module_without_gradients(backend, mode):
+    call = backend.call(SHAPE, **PARAMETERS)
+    with mode():
+        y = compiled(Layer(call, backend.name))(call["x"].detach())
+    assert_all_close([y], [exact(call)["y"]], FORWARD_TOLERANCE)
+
+
+def test_compiled_with_floats_that_change_and_no_biases(kernels):
+    op, call = compiled(), kernels.call(SHAPE, **PARAMETERS, biases=False)
+    # More values than the compiler would recompile for: a schedule for tau must not be a new graph a step.
+    for step in range(2 if kernels.interpreted else 12):
+        assert_right(call | {"tau": 1.5 + step, "gamma": 0.5}, kernels.name, op)
+
+
+def test_compiled_under_autocast(kernels):
+    call = kernels.call(dtype=torch.float16, param_dtype=torch.float32)
+    assert_right(call, kernels.name, torch.autocast(kernels.device, torch.float16)(compiled()))
+
+
+def test_compiled_top_k():
+    assert_right(make_call(SHAPE, **PARAMETERS, top_k=2), "auto", compiled())
+
+
+def test_compiled_vmap():
+    call = make_call(SHAPE, **PARAMETERS)
+    y = compiled(torch.vmap(Layer(call, "auto").forward))(call["x"])
+    assert_all_close([y], [exact(call)["y"]], FORWARD_TOLERANCE)
+
+
+def assert_right_on_new_input(model, layer, device):
+    x = make_call(NEW_SHAPE, seed=5, device=device)["x"].detach()
+    actual = model(x)
+    layer.options["backend"] = "reference"
+    assert_all_close(actual, layer.double()(x.double()), FORWARD_TOLERANCE)
+
+
+def layer_and_input(backend):
+    call = backend.call(SHAPE, **PARAMETERS, return_routing=True)
+    return Layer(call, backend.name).eval(), call["x"].detach()
+
+
+ANY_BATCH_AND_LENGTH = ({0: torch.export.Dim("batch"), 1: torch.export.Dim("length")},)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(kernels, strict):
+    layer, x = layer_and_input(kernels)
+    program = torch.export.export(layer, (x,), dynamic_shapes=ANY_BATCH_AND_LENGTH, strict=strict)
+    assert "dpr_kernels." not in program.graph_module.code  # so it loads where the package is absent
+    assert_right_on_new_input(program.module(), layer, kernels.device)
+
+
+def test_onnx(kernels, tmp_path):
+    layer, x = layer_and_input(kernels)
+    path = tmp_path / "layer.onnx"
+    torch.onnx.export(
+        layer, (x,), path, dynamic_shapes=ANY_BATCH_AND_LENGTH, input_names=["x"], verbose=False
+    )
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+
+    def model(x):
+        return [torch.from_numpy(y).to(x.device) for y in session.run(None, {"x": x.cpu().numpy()})]
+
+    assert_right_on_new_input(model, layer, kernels.device)
+
+
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore:.*torch.jit.trace.*deprecated")
+def test_jit_trace(kernels):
+    layer, x = layer_and_input(kernels)
+    assert_right_on_new_input(torch.jit.trace(layer, x), layer, kernels.device)
+
+
+def test_meta_tensors(backend):
+    call = backend.call(SHAPE, **PARAMETERS, dtype=torch.float16, return_routing=True) | {"tau": 2.0}
+    on_meta = run(map_tensors(call, lambda tensor: tensor.to("meta")), backend.name)
+    assert all(value.is_meta for value in on_meta.values())
+    assert {name: (value.shape, value.dtype) for name, value in on_meta.items()} == {
+        name: (value.shape, value.dtype) for name, value in run(call, backend.name).items()
+    }

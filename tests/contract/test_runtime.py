@@ -1,0 +1,172 @@
+"""Changing weights, copies, threads and worker processes."""
+
+import copy
+import os
+import pickle
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from dpr_kernels import fused_dpr
+from tests.dpr_calls import (
+    FORWARD_TOLERANCE,
+    Layer,
+    assert_all_close,
+    assert_identical,
+    assert_right,
+    named_tensors,
+    only_training,
+    run,
+)
+
+SMALL = ((2, 5, 16), (1, 2))
+ENOUGH_FOR_MANY_THREADS = (224, 12, 128)
+
+cpu_only = pytest.mark.parametrize("kernels", ["cpu"], indirect=True)
+
+
+def test_weights_changed_through_data_take_effect(kernels):
+    call = kernels.call(*SMALL)
+    run(call, kernels.name)
+    # `.data` leaves the address and the version counter as they were.
+    for tensor, new in zip(
+        *(named_tensors(c).values() for c in (call, kernels.call(*SMALL, seed=1))), strict=True
+    ):
+        tensor.data.copy_(new)
+    assert_right(call, kernels.name)
+
+
+def test_training_and_loading_follow_the_reference(kernels):
+    def history(name):
+        call = kernels.call(*SMALL)
+        layer, outputs = Layer(call, name), []
+        optimiser = torch.optim.SGD(layer.parameters(), lr=0.5)
+        for _ in range(2):
+            outputs.append(layer(call["x"]))
+            optimiser.zero_grad()
+            outputs[-1].square().mean().backward()
+            optimiser.step()
+        layer.load_state_dict(Layer(kernels.call(*SMALL, seed=1), name).state_dict())
+        return [*outputs, layer(call["x"])]
+
+    assert_all_close(history(kernels.name), history("reference"), FORWARD_TOLERANCE)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda layer: pickle.loads(pickle.dumps(layer))])
+def test_a_copied_module_has_its_own_weights(kernels, duplicate):
+    call = kernels.call(*SMALL)
+    layer = Layer(call, kernels.name)
+    expected = layer(call["x"])
+    twin = duplicate(layer)
+    for parameter in layer.parameters():
+        parameter.data.fill_(torch.nan)
+    assert torch.equal(twin(call["x"]), expected)
+
+
+def test_default_dtype_and_device_do_not_leak_in(kernels):
+    call = kernels.call(*SMALL) | {"tau": 2.0}
+
+    def gradients():
+        return torch.autograd.grad(fused_dpr(**call, backend=kernels.name).sum(), [call["x"], call["basis"]])
+
+    expected = gradients()
+    torch.set_default_dtype(torch.float16)
+    try:
+        with torch.device("meta"):
+            actual = gradients()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert all(map(torch.equal, actual, expected))
+
+
+def test_two_threads_at_once(build, set_threads):
+    if build.interpreted:
+        pytest.skip("Triton's interpreter keeps its state in globals")
+    set_threads(2)
+    calls = [build.call((40 + i, 12, 48 + 16 * i), seed=i) for i in range(2)]
+    together = threading.Barrier(2)
+
+    def repeat(call):
+        together.wait()
+        return [run(call, build.name) for _ in range(10)]
+
+    with ThreadPoolExecutor(2) as pool:
+        for call, results in zip(calls, list(pool.map(repeat, calls)), strict=True):
+            expected = assert_right(call, build.name)
+            for result in results:
+                assert_identical(result, expected)
+
+
+@cpu_only
+@pytest.mark.parametrize("threads", [1, 2, 5, 64])
+@pytest.mark.parametrize("shape", [(1, 3, 24), (1, 700, 40), (131, 7, 70)], ids=str)
+def test_right_on_any_number_of_threads(kernels, set_threads, threads, shape, nan_filled):
+    def op(**call):
+        set_threads(threads)
+        y = fused_dpr(**call)
+        # Each pass has its own count, and the slow fp64 reference is spared them.
+        y.register_hook(lambda _: set_threads(threads + 1))
+        call["x"].register_hook(lambda _: set_threads(1))
+        return y
+
+    assert_right(kernels.call(shape), kernels.name, op)
+
+
+@cpu_only
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+@pytest.mark.parametrize("threads", [1, 3])
+def test_set_num_threads_is_honoured(kernels, set_threads, threads):
+    if not sys.modules["dpr_kernels._cpu"].has_openmp:
+        pytest.skip("built without OpenMP")
+    call = only_training(kernels.call(ENOUGH_FOR_MANY_THREADS))
+
+    def helpers_started():
+        # A new thread has no OpenMP team yet, so the call has to start all that it uses.
+        before = set(os.listdir("/proc/self/task"))
+        fused_dpr(**call, backend=kernels.name)
+        return len(set(os.listdir("/proc/self/task")) - before)
+
+    set_threads(threads)
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(helpers_started).result() == threads - 1
+
+
+@cpu_only
+@pytest.mark.parametrize("name", ["forward", "backward"])
+def test_kernels_release_the_gil(kernels, monkeypatch, name):
+    native = sys.modules["dpr_kernels._cpu"]
+    kernel, running, overlaps = getattr(native, name), [], []
+
+    def watched(*arguments):
+        running.append(name)
+        kernel(*arguments)
+        running.pop()
+
+    monkeypatch.setattr(native, name, watched)
+    call, interval = kernels.call(ENOUGH_FOR_MANY_THREADS), sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # now a thread loses the GIL only where it lets go
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            runs = pool.submit(lambda: any(run(call, kernels.name) and overlaps for _ in range(200)))
+            while not runs.done():
+                overlaps += running
+                time.sleep(1e-4)
+    finally:
+        sys.setswitchinterval(interval)
+    assert runs.result()
+
+
+@cpu_only
+@pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:This process .* is multi-threaded")
+def test_data_loader_workers(kernels, set_threads):
+    call = only_training(kernels.call(ENOUGH_FOR_MANY_THREADS))
+    layer = Layer(call, kernels.name).requires_grad_(False)
+    set_threads(2)
+    expected = layer(call["x"])  # OpenMP's threads now exist, and a fork does not inherit them
+    loader = DataLoader([call["x"]] * 2, batch_size=None, collate_fn=layer, num_workers=2, timeout=60)
+    assert_all_close(list(loader), [expected] * 2, FORWARD_TOLERANCE)

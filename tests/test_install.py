@@ -1,0 +1,79 @@
+"""What `pip` does with no compiler, and with one that fails."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from email import message_from_bytes
+
+import pytest
+
+SOURCES = ("csrc", "dpr", "dpr_kernels", "LICENSE", "MANIFEST.in", "README.md", "pyproject.toml", "setup.py")
+
+
+@pytest.fixture
+def build_wheel(tmp_path, pytestconfig):
+    """Runs pip on a clean copy of the sources, with only `tmp_path/bin` on the PATH."""
+    source = tmp_path / "source"
+    source.mkdir()
+    (tmp_path / "bin").mkdir()
+    for name in SOURCES:
+        path = pytestconfig.rootpath / name
+        if path.is_dir():
+            shutil.copytree(path, source / name, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
+        else:
+            shutil.copy(path, source)
+    # Build isolation would need the network; a torch that cannot be imported stands in for it.
+    (tmp_path / "isolation").mkdir()
+    (tmp_path / "isolation/torch.py").write_text("raise ImportError('the build must not need torch')")
+    environment = {"PATH": str(tmp_path / "bin"), "PYTHONPATH": str(tmp_path / "isolation")}
+    environment |= {"DPR_BUILD_CUDA": "0", "HOME": str(tmp_path)}
+    environment |= {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
+    options = ["--no-build-isolation", "--no-deps", "--no-index", "--no-cache-dir", "--wheel-dir", tmp_path]
+    command = [sys.executable, "-m", "pip", "wheel", *options, source]
+    return lambda: subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+RUN_ON_THE_REFERENCE = """
+import torch, dpr_kernels
+from dpr import DPR
+print(dpr_kernels.__file__)
+print(dpr_kernels.backends()["cpu"].detail)
+x = torch.ones(2, 3, 8, requires_grad=True)
+DPR(8)(x).sum().backward()
+assert x.grad.equal(x)  # a fresh layer is the identity
+"""
+
+
+def test_with_no_compiler_the_wheel_runs_on_the_reference(build_wheel, tmp_path):
+    result = build_wheel()
+    assert result.returncode == 0, result.stderr
+    (path,) = tmp_path.glob("*.whl")
+    with zipfile.ZipFile(path) as wheel:
+        wheel.extractall(tmp_path / "site")
+    assert path.name.endswith("-none-any.whl")
+
+    (metadata,) = (tmp_path / "site").glob("*.dist-info/METADATA")
+    # A floor and nothing more, so that pip leaves an installed torch alone.
+    assert "torch>=2.11" in message_from_bytes(metadata.read_bytes()).get_all("Requires-Dist")
+
+    command = [sys.executable, "-c", RUN_ON_THE_REFERENCE]
+    result = subprocess.run(command, cwd=tmp_path / "site", capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    imported, reason = result.stdout.splitlines()
+    assert imported.startswith(str(tmp_path))
+    assert reason.startswith("not built")
+    assert "SlowBackendWarning" in result.stderr
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="nothing is compiled on Windows")
+def test_a_compiler_that_fails_stops_the_install(build_wheel, tmp_path):
+    compiler = tmp_path / "bin/c++"
+    compiler.write_text("#!/bin/sh\necho 'this compiler is broken' >&2\nexit 1\n")
+    compiler.chmod(0o755)
+    result = build_wheel()
+    assert result.returncode != 0
+    assert "this compiler is broken" in result.stderr
+    assert "dpr_kernels._cpu failed to build" in result.stderr
+    assert not list(tmp_path.glob("*.whl"))
