@@ -1,5 +1,6 @@
 """The public face of the DPR op."""
 
+import warnings
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any
@@ -61,6 +62,10 @@ def fused_dpr(
     if torch.compiler.is_dynamo_compiling() and not needs_plain_pytorch():
         # Dynamo records one node, and never has to trace back-end probes or the autograd Function.
         outputs = torch.ops.dpr_kernels.fused_dpr(x, *params, causal, top_k, return_routing, backend)
+    elif torch.jit.is_tracing():
+        # The tracer would warn of every size that is checked, though the trace holds for any N and L.
+        with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
+            outputs = _run(x, params, causal, top_k, return_routing, backend)
     else:
         outputs = _run(x, params, causal, top_k, return_routing, backend)
     return (outputs[0], outputs[1]) if return_routing else outputs[0]
@@ -96,6 +101,8 @@ def _as_tensor(scalar: Any, x: Tensor) -> Any:
     if isinstance(scalar, Tensor) or not isinstance(scalar, Real) or not isinstance(x, Tensor):
         return scalar  # right as it is, or about to be refused by name
     dtype = torch.float64 if x.dtype is torch.float64 else torch.float32
+    if torch.compiler.is_dynamo_compiling():
+        return x.new_ones((), dtype=dtype) * scalar  # torch.full would recompile for each new value
     return torch.full((), float(scalar), dtype=dtype, device=x.device)
 
 

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.dpr_calls import BACKWARD_TOLERANCE, Layer, assert_all_close, make_call
@@ -30,8 +31,8 @@ def change_in_one_step(model, share, x):
 
 
 def fsdp1(model, device):
-    policy = torch.distributed.fsdp.wrap.ModuleWrapPolicy({Layer})
-    return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device(device, 0))
+    policy = ModuleWrapPolicy({Layer})
+    return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=next(model.parameters()).device)
 
 
 def fsdp2(model, device):

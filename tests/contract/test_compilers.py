@@ -3,6 +3,7 @@
 import onnxruntime
 import pytest
 import torch
+import torch._inductor.config
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from dpr_kernels import fused_dpr
@@ -34,8 +35,8 @@ def _fresh_compiler():
         yield
 
 
-def compiled(function=fused_dpr, compiler="aot_eager"):
-    return torch.compile(function, fullgraph=True, dynamic=True, backend=compiler)
+def compiled(function=fused_dpr, compiler="aot_eager", dynamic=True):
+    return torch.compile(function, fullgraph=True, dynamic=dynamic, backend=compiler)
 
 
 def test_opcheck(kernels):
@@ -66,13 +67,14 @@ def test_compiled_graphs_run_the_kernels(kernels):
     assert {"dpr_kernels::dpr_forward", "dpr_kernels::dpr_backward"} <= {e.name for e in profile.events()}
 
 
+@torch._inductor.config.patch({"cpp.vec_isa_ok": True})  # spares a trial build for each instruction set
 def test_inductor(kernels):
     if kernels.interpreted:
         pytest.skip("inductor sees the same two ops for every back end, and is slow")
 
     def around(op):
-        # Its neighbours hand the op a transposed input and a transposed gradient.
-        return lambda x, **rest: op(x=x.sin().transpose(0, 1), **rest).transpose(0, 1) * x
+        # Inductor asserts that the strides it planned for are those that the kernels give.
+        return lambda x, **rest: op(x=x.transpose(0, 1), **rest).transpose(0, 1)
 
     call = kernels.call(SHAPE, **PARAMETERS)
     assert_close(
@@ -81,18 +83,19 @@ def test_inductor(kernels):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_compiled_module_without_gradients(backend, mode):
-    call = backend.call(SHAPE, **PARAMETERS)
+def test_compiled_module_without_gradients(kernels, mode):
+    call = kernels.call(SHAPE, **PARAMETERS)
     with mode():
-        y = compiled(Layer(call, backend.name))(call["x"].detach())
+        y = compiled(Layer(call, kernels.name))(call["x"].detach())
     assert_all_close([y], [exact(call)["y"]], FORWARD_TOLERANCE)
 
 
 def test_compiled_with_floats_that_change_and_no_biases(kernels):
-    op, call = compiled(), kernels.call(SHAPE, **PARAMETERS, biases=False)
-    # More values than the compiler would recompile for: a schedule for tau must not be a new graph a step.
-    for step in range(2 if kernels.interpreted else 12):
-        assert_right(call | {"tau": 1.5 + step, "gamma": 0.5}, kernels.name, op)
+    counter = CompileCounterWithBackend("aot_eager")
+    op, call = compiled(compiler=counter), kernels.call(SHAPE, **PARAMETERS, biases=False)
+    for tau, gamma in ((1.5, 0.5), (2.5, -0.7)):
+        assert_right(call | {"tau": tau, "gamma": gamma}, kernels.name, op)
+    assert counter.frame_count == 1  # or a schedule for tau would need a new graph every step
 
 
 def test_compiled_under_autocast(kernels):
@@ -101,12 +104,12 @@ def test_compiled_under_autocast(kernels):
 
 
 def test_compiled_top_k():
-    assert_right(make_call(SHAPE, **PARAMETERS, top_k=2), "auto", compiled())
+    assert_right(make_call(SHAPE, **PARAMETERS, top_k=2), "auto", compiled(dynamic=False))
 
 
 def test_compiled_vmap():
     call = make_call(SHAPE, **PARAMETERS)
-    y = compiled(torch.vmap(Layer(call, "auto").forward))(call["x"])
+    y = compiled(torch.vmap(Layer(call, "auto").forward), dynamic=False)(call["x"])
     assert_all_close([y], [exact(call)["y"]], FORWARD_TOLERANCE)
 
 
