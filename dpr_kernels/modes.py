@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from dpr_kernels.availability import backends
+
 
 def needs_plain_pytorch() -> bool:
     """True under tracing, export, torch.func and forward-mode AD, which cannot see into a kernel."""
@@ -17,11 +19,24 @@ def needs_plain_pytorch() -> bool:
 
 def backward_needs_plain_pytorch(*gradients: Tensor | None) -> bool:
     """True where a backward pass is itself differentiated, or its gradients come batched."""
-    return (
-        torch.is_grad_enabled()
-        or needs_plain_pytorch()
-        or any(g is not None and torch._C._functorch.is_legacy_batchedtensor(g) for g in gradients)
-    )
+    if torch.is_grad_enabled() or needs_plain_pytorch():
+        return True
+    if torch.compiler.is_dynamo_compiling():  # compiled autograd, which cannot trace the test below
+        return False
+    return any(g is not None and torch._C._functorch.is_legacy_batchedtensor(g) for g in gradients)
+
+
+def compile_cache_tag() -> str:
+    """Names the available back ends, for an op to carry into a compiled graph as an unused argument.
+
+    torch.compile's cache on disk knows an op by name and arguments alone. Without the tag it would replay
+    the choice of back end that an earlier installation made.
+    """
+    return " ".join(name for name, status in backends().items() if status)
+
+
+# What `torch.compiler.assume_constant_result` does, without the seconds that importing Dynamo takes.
+compile_cache_tag._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def has_memory(tensor: Tensor) -> bool:

@@ -15,7 +15,7 @@ from dpr_kernels.dpr.function import run_kernels
 from dpr_kernels.dpr.operands import Params, Sizes
 from dpr_kernels.dpr.ops import OPERANDS, library
 from dpr_kernels.dpr.reference import reference
-from dpr_kernels.modes import has_memory, needs_plain_pytorch
+from dpr_kernels.modes import compile_cache_tag, has_memory, needs_plain_pytorch
 
 
 def fused_dpr(
@@ -61,7 +61,8 @@ def fused_dpr(
     params = _gather(x, conv_weights, conv_biases, proj_weight, proj_bias, centroids, basis, tau, gamma)
     if torch.compiler.is_dynamo_compiling() and not needs_plain_pytorch():
         # Dynamo records one node, and never has to trace back-end probes or the autograd Function.
-        outputs = torch.ops.dpr_kernels.fused_dpr(x, *params, causal, top_k, return_routing, backend)
+        options = (causal, top_k, return_routing, backend, compile_cache_tag())
+        outputs = torch.ops.dpr_kernels.fused_dpr(x, *params, *options)
     elif torch.jit.is_tracing():
         # The tracer would warn of every size that is checked, though the trace holds for any N and L.
         with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
@@ -139,10 +140,11 @@ def _run(
 
 
 def _composite(x: Tensor, *arguments: Any) -> list[Tensor]:
-    return list(_run(x, Params(*arguments[:8]), *arguments[8:]))
+    return list(_run(x, Params(*arguments[:8]), *arguments[8:12]))
 
 
 library.define(
-    f"fused_dpr({OPERANDS}, bool causal, int? top_k, bool return_routing, str backend) -> Tensor[]"
+    f"fused_dpr({OPERANDS}, bool causal, int? top_k, bool return_routing, str backend, "
+    "str cache_tag='') -> Tensor[]"
 )
 library.impl("fused_dpr", _composite, "CompositeImplicitAutograd")

@@ -103,6 +103,24 @@ def test_compiled_under_autocast(kernels):
     assert_right(call, kernels.name, torch.autocast(kernels.device, torch.float16)(compiled()))
 
 
+def test_compiled_autograd(kernels):
+    call = kernels.call(SHAPE, **PARAMETERS)
+    loss = fused_dpr(**call, backend=kernels.name).sum()
+    (expected,) = torch.autograd.grad(loss, call["x"], retain_graph=True)
+    with torch._dynamo.compiled_autograd._enable(compiled(None, dynamic=False)):
+        loss.backward()
+    assert torch.equal(call["x"].grad, expected)
+
+
+def test_a_graph_cached_under_other_back_ends_is_not_reused(monkeypatch):
+    graphs = []  # the cache's key is made from these
+    for available in (False, True):
+        monkeypatch.setattr("dpr_kernels.modes.backends", lambda available=available: {"cpu": available})
+        torch.compiler.reset()
+        compiled(compiler=lambda graph, _: graphs.append(graph.code) or graph, dynamic=False)(**make_call())
+    assert graphs[0] != graphs[1]
+
+
 def test_compiled_top_k():
     assert_right(make_call(SHAPE, **PARAMETERS, top_k=2), "auto", compiled(dynamic=False))
 
