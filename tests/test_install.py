@@ -58,8 +58,10 @@ def test_with_no_compiler_the_wheel_runs_on_the_reference(build_wheel, tmp_path)
     # A floor and nothing more, so that pip leaves an installed torch alone.
     assert "torch>=2.11" in message_from_bytes(metadata.read_bytes()).get_all("Requires-Dist")
 
-    command = [sys.executable, "-c", RUN_ON_THE_REFERENCE]
-    result = subprocess.run(command, cwd=tmp_path / "site", capture_output=True, text=True)
+    # Without -S an editable install's import hook would supply the checkout's native modules.
+    command = [sys.executable, "-S", "-c", RUN_ON_THE_REFERENCE]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    result = subprocess.run(command, cwd=tmp_path / "site", env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     imported, reason = result.stdout.splitlines()
     assert imported.startswith(str(tmp_path))

@@ -53,6 +53,8 @@ def _open(request, monkeypatch):
     on_gpu = HAS_GPU and "cuda" in (name, variant)
     if name == "triton":
         on_gpu = os.environ.get("TRITON_INTERPRET") != "1"
+        if on_gpu and torch.cuda.get_device_capability() < (8, 0):
+            pytest.skip("the triton back end needs sm_80 or newer")
     return Backend(name, "cuda" if on_gpu else "cpu")
 
 

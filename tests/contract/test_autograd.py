@@ -146,7 +146,7 @@ def test_activation_checkpointing(backend, reentrant):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_autocast_changes_nothing(backend, dtype):
-    call = backend.call(dtype=dtype, param_dtype=torch.float32, return_routing=True)
+    call = backend.call(*TINY, dtype=dtype, param_dtype=torch.float32, return_routing=True)
     low = torch.bfloat16 if dtype is torch.bfloat16 else torch.float16
     results = run(call, backend.name, torch.autocast(backend.device, low)(fused_dpr))
     assert results.pop("y").dtype is results.pop("grad x").dtype is dtype
@@ -158,7 +158,7 @@ def test_autocast_changes_nothing(backend, dtype):
 
 @pytest.mark.parametrize(("scale", "overflows"), [(4.0, False), (2.0**40, True)])
 def test_grad_scaler_sees_inf(backend, scale, overflows):
-    call = backend.call(dtype=torch.float16, param_dtype=torch.float32)
+    call = backend.call(*TINY, dtype=torch.float16, param_dtype=torch.float32)
     layer = Layer(call, backend.name)
     optimiser = torch.optim.SGD(layer.parameters(), lr=0.1)
     scaler = torch.amp.GradScaler(backend.device, init_scale=scale)

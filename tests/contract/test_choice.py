@@ -37,6 +37,7 @@ def test_forced_back_end_is_the_one_used(backend):
     assert backend_for(**backend.call(), backend=backend.name) == backend.name
 
 
+@pytest.mark.parametrize("kernels", ["cpu", "triton"], indirect=True)
 def test_auto_takes_a_kernel(kernels):
     assert backend_for(**kernels.call()) in (("cpu",) if kernels.device == "cpu" else ("triton", "cuda"))
 
@@ -83,6 +84,7 @@ def test_forced_back_end_refuses_another_device(kernels):
 @pytest.mark.parametrize(
     "sizes", [{"widths": (2,) * 9}, {"widths": (301,)}, {"context": 1100}, {"patterns": 300}], ids=str
 )
+@pytest.mark.parametrize("kernels", ["cpu", "triton"], indirect=True)
 def test_past_a_back_ends_limits_auto_takes_the_next(kernels, sizes):
     if kernels.interpreted:
         pytest.skip("auto never takes the interpreter")

@@ -99,7 +99,7 @@ def test_compiled_with_floats_that_change_and_no_biases(kernels):
 
 
 def test_compiled_under_autocast(kernels):
-    call = kernels.call(dtype=torch.float16, param_dtype=torch.float32)
+    call = kernels.call((3, 5, 16), (2,), dtype=torch.float16, param_dtype=torch.float32)
     assert_right(call, kernels.name, torch.autocast(kernels.device, torch.float16)(compiled()))
 
 

@@ -4,18 +4,18 @@ import pytest
 import torch
 
 from dpr_kernels import fused_dpr
-from tests.dpr_calls import assert_close, named_tensors, run
+from tests.dpr_calls import assert_close, assert_right, named_tensors
 
 
 def test_strides_past_2_to_the_31(kernels):
     """Three sequences, a gigaelement apart. The untouched gaps cost a CPU no memory, so this is cheap."""
-    call = kernels.call((3, 5, 16), (2,), dtype=torch.float16, param_dtype=torch.float32)
-    expected = run(call, kernels.name)
-    far_apart = torch.empty_strided(
-        (3, 5, 16), (2**30 + 16, 16, 1), dtype=torch.float16, device=kernels.device
+
+    def op(x, **rest):
+        return fused_dpr(x.new_empty_strided(x.shape, (2**30 + 16, 16, 1)).copy_(x), **rest)
+
+    assert_right(
+        kernels.call((3, 5, 16), (2,), dtype=torch.float16, param_dtype=torch.float32), kernels.name, op
     )
-    call["x"] = far_apart.copy_(call["x"].detach()).requires_grad_()
-    assert_close(run(call, kernels.name), expected)
 
 
 @pytest.mark.huge

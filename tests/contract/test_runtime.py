@@ -85,15 +85,14 @@ def test_default_dtype_and_device_do_not_leak_in(kernels):
 
 
 def test_two_threads_at_once(build, set_threads):
-    if build.interpreted:
-        pytest.skip("Triton's interpreter keeps its state in globals")
     set_threads(2)
-    calls = [build.call((40 + i, 12, 48 + 16 * i), seed=i) for i in range(2)]
+    sizes, repeats = (((2, 5, 16), (2,)), 1) if build.interpreted else (((40, 12, 48),), 10)
+    calls = [build.call(*sizes, context=16 + i, seed=i) for i in range(2)]
     together = threading.Barrier(2)
 
     def repeat(call):
         together.wait()
-        return [run(call, build.name) for _ in range(10)]
+        return [run(call, build.name) for _ in range(repeats)]
 
     with ThreadPoolExecutor(2) as pool:
         for call, results in zip(calls, list(pool.map(repeat, calls)), strict=True):
