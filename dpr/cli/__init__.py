@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from dpr.text import printable
 
-COMMANDS = ("bench", "info")
+COMMANDS = ("fit", "demo", "bench", "info")
 
 
 def note(message: object) -> None:

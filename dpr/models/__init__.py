@@ -5,9 +5,13 @@ Every model maps [B, L, C] to [B, H, C], and its last layer is the `nn.Linear` n
 """
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import nn
 
 from dpr.models.dprnet import DPRNet
 
 MODELS: dict[str, Callable[..., nn.Module]] = {"dprnet": DPRNet}
+
+# Where `Forecaster` departs from a model's own defaults, which are its paper's. See benchmarks/recipe.py.
+FIT_OPTIONS: dict[str, dict[str, Any]] = {"dprnet": {"d_model": 64, "dropout": 0.0}}

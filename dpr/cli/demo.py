@@ -1,0 +1,53 @@
+"""Time the kernel against PyTorch, then fit and plot a forecast. Needs no file and no network."""
+
+import argparse
+import itertools
+from pathlib import Path
+
+from dpr.text import printable
+
+_HORIZON, _LOOKBACK = 52, 104  # weeks: one year, from the two before it
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--out", metavar="DIR", type=Path, default=Path("runs"), help="folder for the plot (runs)"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from dpr.bench import quick_comparison
+
+    args.out.mkdir(parents=True, exist_ok=True)
+    print("1. The fused DPR op against PyTorch\n", flush=True)
+    print(quick_comparison())
+    print("\n2. DPRNet forecasts a year of weekly CO2 at Mauna Loa\n", flush=True)
+    _forecast_co2(_unused_path(args.out))
+    return 0
+
+
+def _forecast_co2(picture: Path) -> None:
+    from statsmodels.datasets import co2
+
+    from dpr.forecaster import Forecaster
+    from dpr.plots import forecast_figure
+
+    # A few weeks are missing, the last of them in 1985: all among the training rows.
+    series = co2.load_pandas().data["co2"].interpolate().rename("CO2 (ppm)")
+    past, last_year = series.iloc[:-_HORIZON], series.iloc[-_HORIZON:]
+    forecaster = Forecaster(_HORIZON, _LOOKBACK).fit(past.to_frame())
+    forecast = forecaster.predict(past.to_frame())[series.name]
+
+    error = (forecast - last_year).abs().mean()
+    naive = abs(past.to_numpy()[-_HORIZON:] - last_year.to_numpy()).mean()
+    print(f"Mean absolute error in {last_year.index[-1].year}, which the model never saw: {error:.2f} ppm")
+    print(f"The same for repeating the year before: {naive:.2f} ppm")
+    print(f"DPR ran on back end {forecaster.metrics['backend']}")
+    title = "Weekly CO2 at Mauna Loa: DPRNet's forecast of a year that it never saw"
+    forecast_figure(series.iloc[-5 * _HORIZON :], forecast, title).savefig(picture)
+    print(f"Saved the plot as {printable(picture)}")
+
+
+def _unused_path(folder: Path) -> Path:
+    names = itertools.chain(["demo.png"], (f"demo-{number}.png" for number in itertools.count(2)))
+    return next(folder / name for name in names if not (folder / name).exists())

@@ -1,0 +1,27 @@
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+
+@pytest.fixture(scope="session")
+def waves():
+    """Two noisy hourly cycles on very different scales. Shared, so copy it before changing it."""
+    hours = np.arange(400)
+    noise = np.random.default_rng(0).normal(size=(2, 400))
+    return pd.DataFrame(
+        {
+            "date": pd.date_range("2024-01-01", periods=400, freq="h"),
+            "load": 1000 + 50 * np.sin(2 * np.pi * hours / 12) + noise[0],
+            "price": np.cos(2 * np.pi * hours / 8) + 0.02 * noise[1],
+        }
+    )
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    folder = Path(__file__).parents[3] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the public data sets, which do not ship with the project, are not beside the checkout")
+    return folder
