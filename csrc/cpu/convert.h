@@ -53,16 +53,22 @@ DPR_INLINE Vec load(const Half* from) {
   const BitsVec bits = load_bits(from), size = bits & 0x7fff;
   const BitsVec normal = (size << 13) + kHalfRebias;
   const BitsVec denormal = BitsVec(__builtin_convertvector(IntVec(size), Vec) * 0x1p-24f);
-  return Vec((size < 0x400 ? denormal : size < 0x7c00 ? normal : normal + kHalfRebias) | (bits & 0x8000) << 16);
+  return Vec((size < 0x400    ? denormal
+              : size < 0x7c00 ? normal
+                              : normal + kHalfRebias) |
+             (bits & 0x8000) << 16);
 }
 
 DPR_INLINE void store(Half* to, Vec v) {
-  const Vec size = Math::abs(v);
+  const Vec size = abs(v);
   const BitsVec bits = BitsVec(size);
   const BitsVec normal = (bits - kHalfRebias + 0xfff + (bits >> 13 & 1)) >> 13;
   const BitsVec denormal = BitsVec(size + 0.5f) & 0x7ff;  // floats near 1/2 are 2^-24 apart, as denormals are
   const BitsVec beyond = size == size ? BitsVec{} + 0x7c00 : BitsVec{} + 0x7e00;
-  store_bits(to, (size < 0x1p-14f ? denormal : size < 65536.0f ? normal : beyond) | (BitsVec(v) >> 16 & 0x8000));
+  store_bits(to, (size < 0x1p-14f   ? denormal
+                  : size < 65536.0f ? normal
+                                    : beyond) |
+                     (BitsVec(v) >> 16 & 0x8000));
 }
 #endif
 
@@ -143,7 +149,8 @@ inline void read(const View& from, float* to, Index pitch) {
         }
       }
     }
-    for (; r < from.rows; ++r) read_row(data + r * from.row_step, from.columns, from.column_step, to + r * pitch);
+    for (; r < from.rows; ++r)
+      read_row(data + r * from.row_step, from.columns, from.column_step, to + r * pitch);
   });
 }
 

@@ -4,7 +4,7 @@
 // read as vectors. Each finished vector of C goes to sink(row, column, vector), which fuses what follows.
 #pragma once
 
-#include "cpu/simd.h"
+#include "cpu/memory.h"
 
 namespace dpr::DPR_ISA {
 
@@ -42,8 +42,9 @@ struct Panels {
   DPR_INLINE Panels from(Index row, Index column) const { return {at(row, column), row_step, panel_step}; }
 };
 
-template <int Rows, int Vectors, class Sink>
-DPR_INLINE void register_tile(Index row, Index column, Index depth, Scalars a, Panels b, Sink sink) {
+template <int Rows, int Vectors, class Sink, class Ahead>
+DPR_INLINE void register_tile(Index row, Index column, Index depth, Scalars a, Panels b, Sink sink,
+                              Ahead& ahead) {
   const float* a_at = a.data + row * a.row_step;
   const float* b_at = b.at(0, column);
   Vec c[Rows][Vectors] = {};
@@ -57,34 +58,45 @@ DPR_INLINE void register_tile(Index row, Index column, Index depth, Scalars a, P
     }
     a_at += a.depth_step;
     b_at += b.row_step;
+    ahead.step();
   }
   DPR_UNROLL for (int r = 0; r < Rows; ++r) {
     DPR_UNROLL for (int v = 0; v < Vectors; ++v) sink(row + r, column + v * kLanes, c[r][v]);
   }
 }
 
-template <int Rows, int Vectors, class Sink>
-DPR_INLINE void strip(Index row, Index rows, Index column, Index depth, Scalars a, Panels b, Sink sink) {
+template <int Rows, int Vectors, class Sink, class Ahead>
+DPR_INLINE void strip(Index row, Index rows, Index column, Index depth, Scalars a, Panels b, Sink sink,
+                      Ahead& ahead) {
   // Eight rows go as 4 + 4 rather than 6 + 2: two rows cannot hide the FMA's latency.
   for (; row + Rows <= rows && !(Rows == 6 && rows - row == 8); row += Rows) {
-    register_tile<Rows, Vectors>(row, column, depth, a, b, sink);
+    register_tile<Rows, Vectors>(row, column, depth, a, b, sink, ahead);
   }
-  if constexpr (Rows > 1) strip<(Rows > 8 ? 8 : Rows > 4 ? 4 : 1), Vectors>(row, rows, column, depth, a, b, sink);
+  if constexpr (Rows > 1)
+    strip<(Rows > 8 ? 8 : Rows > 4 ? 4 : 1), Vectors>(row, rows, column, depth, a, b, sink, ahead);
 }
 
-// `columns` is rounded up to whole vectors, and depth >= 1.
-template <int Vectors = kPanelVectors, class Sink>
-DPR_INLINE void gemm(Index rows, Index columns, Index depth, Scalars a, Panels b, Sink sink, Index column = 0) {
+// Spreads the fetching of two spans over a product of this size.
+DPR_INLINE Prefetcher prefetch_during(Index rows, Index columns, Index depth, Span first, Span second = {}) {
+  return {first, second, ceil_div(rows * whole_vectors(columns) * depth, kAccumulators * kLanes)};
+}
+
+// `columns` is rounded up to whole vectors.
+template <int Vectors = kPanelVectors, class Sink, class Ahead = NoPrefetch>
+DPR_INLINE void gemm(Index rows, Index columns, Index depth, Scalars a, Panels b, Sink sink, Ahead ahead = {},
+                     Index column = 0) {
   constexpr int kRows = min_of<int>(kTileRows, kAccumulators / Vectors);
   for (; column + (Vectors - 1) * kLanes < columns; column += Vectors * kLanes) {
-    strip<kRows, Vectors>(0, rows, column, depth, a, b, sink);
+    strip<kRows, Vectors>(0, rows, column, depth, a, b, sink, ahead);
   }
-  if constexpr (Vectors > 1) gemm<Vectors / 2>(rows, columns, depth, a, b, sink, column);
+  if constexpr (Vectors > 1) gemm<Vectors / 2>(rows, columns, depth, a, b, sink, ahead, column);
 }
 
 // C += A @ B. Each sum starts from zero, which keeps long accumulations accurate.
-[[gnu::noinline]] inline void multiply_add(Index rows, Index columns, Index depth, Scalars a, Panels b, Panels c) {
-  gemm(rows, columns, depth, a, b, [c](Index r, Index j, Vec v) DPR_LAMBDA { add_to(c.at(r, j), v); });
+template <class Ahead = NoPrefetch>
+[[gnu::noinline]] void multiply_add(Index rows, Index columns, Index depth, Scalars a, Panels b, Panels c,
+                                    Ahead ahead = {}) {
+  gemm(rows, columns, depth, a, b, [c](Index r, Index j, Vec v) DPR_LAMBDA { add_to(c.at(r, j), v); }, ahead);
 }
 
 }  // namespace dpr::DPR_ISA

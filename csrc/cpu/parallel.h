@@ -1,4 +1,4 @@
-// Splitting a call over torch's OpenMP threads, and carving up the workspace that Python allocated.
+// Splitting a call over torch's OpenMP threads.
 #pragma once
 
 #include "cpu/simd.h"
@@ -19,7 +19,7 @@ DPR_INLINE Range share(Index total, int part, int parts) {
 template <class... Phases>
 void run_phases([[maybe_unused]] int threads, int parts, Phases... phases) {
 #ifdef _OPENMP
-  if (parts > 1) {
+  if (threads > 1 && parts > 1) {
     int remaining = sizeof...(phases);
     // The whole team, even for fewer parts: libgomp ends the threads that a smaller team leaves out.
 #pragma omp parallel num_threads(threads) firstprivate(remaining)
@@ -41,23 +41,5 @@ void run_phases([[maybe_unused]] int threads, int parts, Phases... phases) {
   };
   (run(phases), ...);
 }
-
-// Hands out whole cache lines. With a null base it only counts, so one layout gives size and addresses.
-class Arena {
- public:
-  explicit Arena(float* base) : base_(base) {}
-
-  float* take(Index floats) {
-    float* start = base_ ? base_ + used_ : nullptr;
-    used_ += round_up(floats, kLineFloats);
-    return start;
-  }
-
-  Index used() const { return used_; }
-
- private:
-  float* base_;
-  Index used_ = 0;
-};
 
 }  // namespace dpr::DPR_ISA

@@ -44,7 +44,9 @@ typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4)));
 DPR_INLINE Index whole_vectors(Index floats) { return round_up(floats, kLanes); }
 
 // A row pitch of an odd number of cache lines, so that a column spreads over all cache sets.
-DPR_INLINE constexpr Index pitch_for(Index floats) { return (ceil_div(floats, kLineFloats) | 1) * kLineFloats; }
+DPR_INLINE constexpr Index pitch_for(Index floats) {
+  return (ceil_div(floats, kLineFloats) | 1) * kLineFloats;
+}
 
 DPR_INLINE Vec splat(float value) { return value - Vec{}; }
 DPR_INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
@@ -95,22 +97,6 @@ DPR_INLINE float sum_lanes(Vec v) {
   return v[0];
 }
 
-struct Math {
-  static DPR_INLINE Vec abs(Vec v) { return Vec(IntVec(v) & 0x7fffffff); }
-  static DPR_INLINE Vec reciprocal(Vec v) { return 1.0f / v; }
-
-  // For v <= 0 or NaN; relative error 2e-7. Results under 2^-125 become 0, as denormals are slow.
-  static DPR_INLINE Vec exp2(Vec v) {
-    constexpr float kRounder = 12582912.0f + 127.0f;  // leaves round(v) plus the exponent bias in the low bits
-    const Vec shifted = v + kRounder;
-    const Vec r = v - (shifted - kRounder);
-    Vec p = 1.326474226e-03f * r + 9.671517976e-03f;  // minimax for 2^r on [-1/2, 1/2]
-    p = p * r + 5.550733757e-02f;
-    p = p * r + 2.402224200e-01f;
-    p = p * r + 6.931469776e-01f;
-    p = p * r + 1.0f;
-    return Vec(IntVec(p * Vec(BitsVec(shifted) << 23)) & ~(v < -125.0f));
-  }
-};
+DPR_INLINE Vec abs(Vec v) { return Vec(IntVec(v) & 0x7fffffff); }
 
 }  // namespace dpr::DPR_ISA

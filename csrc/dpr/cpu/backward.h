@@ -23,7 +23,7 @@ class BackwardWorker {
         dy_(plan, arena),
         slots_(plan, arena),
         routing_(plan, arena),
-        dh_(arena.take(plan.max_seen() * routing_.context_pitch)),
+        dh_(arena.take(routing_.context_size(plan))),
         dpatterns_(arena.take(routing_.pattern_pitch * routing_.token_pitch)),
         drouting_(arena.take(plan.patterns * routing_.token_pitch)),
         radial_(arena.take(routing_.token_pitch)),
@@ -53,9 +53,10 @@ class BackwardWorker {
       through_softmax(tile, w, sums, call.drouting);
       if (grads.centroids.data) {
         const Index first = tile.first_own_row();
-        multiply_add(plan_.patterns, context, tile.own.size(), {dpatterns_ + first, routing_.token_pitch, 1},
-                     Panels::row_major(routing_.context + first * routing_.context_pitch, routing_.context_pitch),
-                     Panels::row_major(sums.centroids, routing_.context_pitch));
+        multiply_add(
+            plan_.patterns, context, tile.own.size(), {dpatterns_ + first, routing_.token_pitch, 1},
+            Panels::row_major(routing_.context + first * routing_.context_pitch, routing_.context_pitch),
+            Panels::row_major(sums.centroids, routing_.context_pitch));
       }
       if (!wants_dh) return;
       through_activation(tile, w, sums);
@@ -79,8 +80,9 @@ class BackwardWorker {
       multiply_add(seen, plan_.patterns, width, {dm, kBlockPitch, 1}, w.basis_transposed.from(b * kBlock, 0),
                    products);
       if (grads.basis.data) {
-        multiply_add(plan_.patterns, width, tile.own.size(), {routing_.weights + first, routing_.token_pitch, 1},
-                     Panels::row_major(dm + first * kBlockPitch, kBlockPitch), sums.basis.from(0, b * kBlock));
+        multiply_add(
+            plan_.patterns, width, tile.own.size(), {routing_.weights + first, routing_.token_pitch, 1},
+            Panels::row_major(dm + first * kBlockPitch, kBlockPitch), sums.basis.from(0, b * kBlock));
       }
     }
     routing_.transpose_by_token(seen, dpatterns_);
@@ -130,34 +132,46 @@ class BackwardWorker {
          });
     const float one = 1.0f;
     multiply_add(1, plan_.context, tile.own.size(), {&one, 0, 0},
-                 Panels::row_major(dh + tile.first_own_row() * pitch, pitch), Panels::row_major(sums.proj_bias, 0));
+                 Panels::row_major(dh + tile.first_own_row() * pitch, pitch),
+                 Panels::row_major(sums.proj_bias, 0));
   }
 
-  void through_block(const Tile& tile, Index b, const Weights& w, const Sums& sums, const Backward& call) const {
+  void through_block(const Tile& tile, Index b, const Weights& w, const Sums& sums,
+                     const Backward& call) const {
     const Index own = tile.own.size(), first = tile.first_own_row(), pitch = routing_.context_pitch;
     const Index width = plan_.block_width(b), channel = b * kBlock;
-    if (call.dx) routing_.modulate(plan_, w, b, first, own, dy_.block(b), slots_.from(first), dx_, kBlockPitch);
+    const Span next_x = next_span(plan_, tile, call.x), next_dy = next_span(plan_, tile, call.dy);
+    const Span dx = token_span(plan_, call.dx, tile.own);
+    if (call.dx)
+      routing_.modulate(plan_, w, b, first, own, dy_.block(b), slots_.from(first), dx_, kBlockPitch);
     for (int i = 0; i < plan_.branches; ++i) {
+      const Index n = b * plan_.branches + i, products = plan_.blocks() * plan_.branches;
       const Filter filter = w.filter(plan_, i, b);
       const bool wants_taps = call.grads.conv_weight[i].data;
       if (call.grads.proj_weight.data) {
-        convolve(tile, width, filter, x_.block(b), w.conv_bias[i] + channel, 0, block_);
+        convolve<0>(tile, width, filter, x_.block(b), w.conv_bias[i] + channel, block_);
+        const Prefetcher ahead =
+            prefetch_during(plan_.context, width, own, next_x.slice(n, products), next_dy.slice(n, products));
         multiply_add(plan_.context, width, own, {dh_ + first * pitch, 1, pitch},
-                     Panels::row_major(block_, kBlockPitch), sums.projection[i].from(0, channel));
+                     Panels::row_major(block_, kBlockPitch), sums.projection[i].from(0, channel), ahead);
       }
-      if (call.dx || wants_taps) project_back(tile.seen.size(), width, w.projection[i].from(0, channel));
+      if (call.dx || wants_taps)
+        project_back(tile.seen.size(), width, w.projection[i].from(0, channel), dx.slice(n, products));
       if (wants_taps) {
         correlate(tile, width, plan_.branch[i], x_.block(b), dz_, sums.taps[i] + channel, w.channel_pitch);
       }
-      if (call.dx) convolve(tile, width, filter.reversed(), dz_, dx_, kBlockPitch, dx_);
+      if (call.dx) convolve<kBlockPitch>(tile, width, filter.reversed(), dz_, dx_, dx_);
     }
     const Index start = tile.own.begin * plan_.channels + channel;
     write(dx_, kBlockPitch, {{call.dx, plan_.dtype}, start, own, width, plan_.channels});
   }
 
-  [[gnu::noinline]] void project_back(Index seen, Index width, Panels projection) const {
-    gemm(seen, width, plan_.context, {dh_, routing_.context_pitch, 1}, projection,
-         [dz = dz_, offsets = slots_.from(0)](Index t, Index c, Vec v) DPR_LAMBDA { store(dz + offsets[t] + c, v); });
+  [[gnu::noinline]] void project_back(Index seen, Index width, Panels projection, Span dx) const {
+    gemm(
+        seen, width, plan_.context, {dh_, routing_.context_pitch, 1}, projection,
+        [dz = dz_, offsets = slots_.from(0)](Index t, Index c, Vec v)
+            DPR_LAMBDA { store(dz + offsets[t] + c, v); },
+        prefetch_during(seen, width, plan_.context, dx));
   }
 
   const Plan& plan_;
@@ -186,6 +200,7 @@ inline void backward(const Backward& call, int threads, float* workspace) {
   const Plan plan(call.shape, threads);
   Arena arena(workspace);
   const BackwardSpace space(plan, call.params, arena);
+  advise_huge_pages(token_span(plan, call.dx, {0, plan.tokens()}));
   run_phases(
       threads, plan.parts,
       [&](int part) {

@@ -1,34 +1,31 @@
 // Depthwise convolutions along L on one staged block, with vectors across channels.
 //
-// The taps stay in registers while a window of rows slides past, so each loaded row feeds several outputs.
+// A column of twelve rows stays in registers while the taps pass over it. That is one load from L1 for each
+// multiply-add, which cores can sustain, and one loop serves every width.
 #pragma once
 
 #include "dpr/cpu/tile.h"
 
 namespace dpr::DPR_ISA {
 
-// Eight taps, six sums and a row fit 16 registers. Wider convolutions take several passes.
-constexpr int kMaxTaps = 8;
-constexpr int kConvRows = 6;
-
-template <int N>
-using Constant = std::integral_constant<int, N>;
-
-// Calls body(first tap, number of taps as a constant) for each pass over `taps`.
-template <int Taps = kMaxTaps, class Body>
-DPR_INLINE void for_each_pass(Index taps, Body body, Index first = 0) {
-  for (; first + Taps <= taps; first += Taps) body(first, Constant<Taps>{});
-  if constexpr (Taps > 1) for_each_pass<Taps - 1>(taps, body, first);
-}
-
 // Calls body(row among the tile's own, slot, number of rows as a constant) over the tile's own tokens.
 template <class Body>
-DPR_INLINE void for_each_window(const Tile& tile, Body body) {
+DPR_INLINE void for_each_column(const Tile& tile, Body body) {
   tile.for_each_span(tile.own, [&](Run run) DPR_LAMBDA {
     Index i = 0;
-    for (; i + kConvRows <= run.count; i += kConvRows) body(run.row + i, run.slot + i, Constant<kConvRows>{});
-    for (; i < run.count; ++i) body(run.row + i, run.slot + i, Constant<1>{});
+    auto take = [&](auto rows) DPR_LAMBDA {
+      for (; i + rows <= run.count; i += rows) body(run.row + i, run.slot + i, rows);
+    };
+    take(std::integral_constant<int, kTileRows>{});
+    take(std::integral_constant<int, 4>{});
+    take(std::integral_constant<int, 1>{});
   });
+}
+
+// Hides that consecutive taps read the same rows: compilers would carry them over, and run out of registers.
+DPR_INLINE const float* opaque(const float* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
 }
 
 // Tap j of a filter is the row at `taps + j * step`, and meets the input `j - before` positions away.
@@ -41,53 +38,43 @@ struct Filter {
 };
 
 // out[row] = start + the filter applied to `staged`, for the tile's own rows. `start` is one row (a bias)
-// if start_pitch is 0, and may be `out` itself.
-[[gnu::noinline]] inline void convolve(const Tile tile, Index width, const Filter filter, const float* staged,
-                                       const float* start, Index start_pitch, float* out) {
-  for_each_pass(filter.count, [&](Index first, auto count) DPR_LAMBDA {
-    constexpr int taps = count;
+// if StartPitch is 0, and may be `out` itself.
+template <Index StartPitch>
+[[gnu::noinline]] void convolve(const Tile tile, Index width, const Filter filter, const float* staged,
+                                const float* start, float* out) {
+  for_each_column(tile, [&](Index row, Index slot, auto height) DPR_LAMBDA {
+    constexpr int kRows = height;
     for (Index c = 0; c < width; c += kLanes) {
-      Vec weight[taps];
-      DPR_UNROLL for (int j = 0; j < taps; ++j) weight[j] = load(filter.taps + (first + j) * filter.step + c);
-      for_each_window(tile, [&](Index row, Index slot, auto height) DPR_LAMBDA {
-        constexpr int rows = height;
-        const float* in = staged + (slot + first - filter.before) * kBlockPitch + c;
-        Vec sum[rows];
-        DPR_UNROLL for (int r = 0; r < rows; ++r) sum[r] = load(start + (row + r) * start_pitch + c);
-        DPR_UNROLL for (int i = 0; i < rows + taps - 1; ++i) {
-          const Vec value = load(in + i * kBlockPitch);
-          DPR_UNROLL for (int r = 0; r < rows; ++r) {
-            if (i >= r && i - r < taps) sum[r] += weight[i - r] * value;
-          }
-        }
-        DPR_UNROLL for (int r = 0; r < rows; ++r) store(out + (row + r) * kBlockPitch + c, sum[r]);
-      });
+      Vec sum[kRows];
+      DPR_UNROLL for (int r = 0; r < kRows; ++r) sum[r] = load(start + (row + r) * StartPitch + c);
+      const float* in = staged + (slot - filter.before) * kBlockPitch + c;
+      for (Index j = 0; j < filter.count; ++j, in = opaque(in + kBlockPitch)) {
+        const Vec weight = load(filter.taps + j * filter.step + c);
+        DPR_UNROLL for (int r = 0; r < kRows; ++r) sum[r] += weight * load(in + r * kBlockPitch);
+      }
+      DPR_UNROLL for (int r = 0; r < kRows; ++r) store(out + (row + r) * kBlockPitch + c, sum[r]);
     }
-    start = out;
-    start_pitch = kBlockPitch;
   });
 }
 
 // The taps' gradient: dtaps[j] += the sum over the tile's own tokens t of dz[t] * x[t + j - before].
 [[gnu::noinline]] inline void correlate(const Tile tile, Index width, const Branch branch, const float* x,
                                         const float* dz, float* dtaps, Index pitch) {
-  for_each_pass(branch.taps, [&](Index first, auto count) DPR_LAMBDA {
-    constexpr int taps = count;
+  for_each_column(tile, [&](Index, Index slot, auto height) DPR_LAMBDA {
+    constexpr int kRows = height, kChains = ceil_div(kRows, 3);
     for (Index c = 0; c < width; c += kLanes) {
-      Vec sum[taps] = {};
-      for_each_window(tile, [&](Index, Index slot, auto height) DPR_LAMBDA {
-        constexpr int rows = height;
-        const float* in = x + (slot + first - branch.before) * kBlockPitch + c;
-        Vec gradient[rows];
-        DPR_UNROLL for (int r = 0; r < rows; ++r) gradient[r] = load(dz + (slot + r) * kBlockPitch + c);
-        DPR_UNROLL for (int i = 0; i < rows + taps - 1; ++i) {
-          const Vec value = load(in + i * kBlockPitch);
-          DPR_UNROLL for (int r = 0; r < rows; ++r) {
-            if (i >= r && i - r < taps) sum[i - r] += gradient[r] * value;
-          }
+      Vec gradient[kRows];
+      DPR_UNROLL for (int r = 0; r < kRows; ++r) gradient[r] = load(dz + (slot + r) * kBlockPitch + c);
+      const float* in = x + (slot - branch.before) * kBlockPitch + c;
+      for (Index j = 0; j < branch.taps; ++j, in = opaque(in + kBlockPitch)) {
+        Vec sum[kChains];
+        DPR_UNROLL for (int r = 0; r < kRows; ++r) {
+          const Vec product = gradient[r] * load(in + r * kBlockPitch);
+          sum[r % kChains] = r < kChains ? product : sum[r % kChains] + product;
         }
-      });
-      DPR_UNROLL for (int j = 0; j < taps; ++j) add_to(dtaps + (first + j) * pitch + c, sum[j]);
+        DPR_UNROLL for (int i = 1; i < kChains; ++i) sum[0] += sum[i];
+        add_to(dtaps + j * pitch + c, sum[0]);
+      }
     }
   });
 }

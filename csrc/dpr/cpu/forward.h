@@ -24,7 +24,7 @@ class ForwardWorker {
       }
       const Index tokens = tile.own.size(), context = plan_.context, patterns = plan_.patterns;
       x_.fill(plan_, tile, call.x);
-      project(tile, w);
+      project(tile, w, token_span(plan_, call.y, tile.own), next_span(plan_, tile, call.x));
       write(routing_.context, routing_.context_pitch,
             {floats(call.preact), tile.own.begin * context, tokens, context, context});
       routing_.route<Pass::forward>(plan_, w, tokens);
@@ -35,15 +35,19 @@ class ForwardWorker {
   }
 
  private:
-  void project(const Tile& tile, const Weights& w) const {
-    const Index tokens = tile.own.size();
+  void project(const Tile& tile, const Weights& w, Span y, Span next_x) const {
+    const Index tokens = tile.own.size(), products = plan_.blocks() * plan_.branches;
     const Panels h = Panels::row_major(routing_.context, routing_.context_pitch);
     read({floats(w.proj_bias), 0, tokens, whole_vectors(plan_.context), 0}, h.data, h.row_step);
     for (Index b = 0; b < plan_.blocks(); ++b) {
       const Index width = plan_.block_width(b);
       for (int i = 0; i < plan_.branches; ++i) {
-        convolve(tile, width, w.filter(plan_, i, b), x_.block(b), w.conv_bias[i] + b * kBlock, 0, block_);
-        multiply_add(tokens, plan_.context, width, {block_, kBlockPitch, 1}, w.projection[i].from(b * kBlock, 0), h);
+        convolve<0>(tile, width, w.filter(plan_, i, b), x_.block(b), w.conv_bias[i] + b * kBlock, block_);
+        const Index n = b * plan_.branches + i;
+        const Prefetcher ahead =
+            prefetch_during(tokens, plan_.context, width, y.slice(n, products), next_x.slice(n, products));
+        multiply_add(tokens, plan_.context, width, {block_, kBlockPitch, 1},
+                     w.projection[i].from(b * kBlock, 0), h, ahead);
       }
     }
   }
@@ -54,7 +58,8 @@ class ForwardWorker {
     for (Index b = 0; b < plan_.blocks(); ++b) {
       const Index width = plan_.block_width(b), start = tile.own.begin * channels + b * kBlock;
       if (plan_.dtype == DType::f32 && width % kLanes == 0) {
-        routing_.modulate(plan_, w, b, 0, tokens, x_.block(b), offsets, static_cast<float*>(y) + start, channels);
+        routing_.modulate(plan_, w, b, 0, tokens, x_.block(b), offsets, static_cast<float*>(y) + start,
+                          channels);
       } else {
         routing_.modulate(plan_, w, b, 0, tokens, x_.block(b), offsets, block_, kBlockPitch);
         write(block_, kBlockPitch, {{y, plan_.dtype}, start, tokens, width, channels});
@@ -81,6 +86,7 @@ inline void forward(const Forward& call, int threads, float* workspace) {
   const Plan plan(call.shape, threads);
   Arena arena(workspace);
   const ForwardSpace space(plan, call.params, arena);
+  advise_huge_pages(token_span(plan, call.y, {0, plan.tokens()}));
   run_phases(
       threads, plan.parts, [&](int part) { space.weights.fill(plan, call.params, Pass::forward, part); },
       [&](int part) { space.workers[part].run(call, space.weights, part); });

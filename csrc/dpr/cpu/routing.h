@@ -7,29 +7,32 @@
 #pragma once
 
 #include "common/gelu.h"
+#include "cpu/math.h"
 #include "dpr/cpu/weights.h"
 
 namespace dpr::DPR_ISA {
 
 struct Routing {
   Index context_pitch, pattern_pitch, token_pitch;
-  float* context;    // [token][context_pitch]: h on entry, then c
-  float* by_token;   // [token][pattern_pitch]: products with the patterns, before they are transposed
-  float* norms;      // [token]: |c|
-  float* scales;     // [token]: 1 / max(|c|, eps)
-  float* cosines;    // [K][token_pitch]
-  float* weights;    // [K][token_pitch]: pi
+  float* context;   // [token][context_pitch]: h on entry, then c
+  float* by_token;  // [token][pattern_pitch]: products with the patterns, before they are transposed
+  float* norms;     // [token]: |c|
+  float* scales;    // [token]: 1 / max(|c|, eps)
+  float* cosines;   // [K][token_pitch]
+  float* weights;   // [K][token_pitch]: pi
 
   Routing(const Plan& plan, Arena& arena)
-      : context_pitch(pitch_for(plan.context)),
+      : context_pitch(whole_vectors(plan.context)),
         pattern_pitch(whole_vectors(plan.patterns)),
-        token_pitch(pitch_for(plan.max_seen())),
-        context(arena.take(plan.max_seen() * context_pitch)),
+        token_pitch(pitch_for(round_up(plan.max_seen(), kBundleFloats))),
+        context(arena.take(context_size(plan))),
         by_token(arena.take(token_pitch * pattern_pitch)),
         norms(arena.take(token_pitch)),
         scales(arena.take(token_pitch)),
         cosines(arena.take(pattern_pitch * token_pitch)),
         weights(arena.take(plan.patterns * token_pitch)) {}
+
+  Index context_size(const Plan& plan) const { return plan.max_seen() * context_pitch + kBundleFloats; }
 
   Panels clear_by_token(Index tokens) const {
     zero(by_token, whole_vectors(tokens) * pattern_pitch);
@@ -43,11 +46,12 @@ struct Routing {
   // Backward also wants GELU's slopes, laid out as `context` is.
   template <Pass pass>
   void route(const Plan& plan, const Weights& w, Index tokens, float* slopes = nullptr) const {
-    activate<pass>(plan.context, tokens, slopes);
+    activate<pass>(tokens, slopes);
+    measure(tokens);
     multiply_add(tokens, plan.patterns, plan.context, {context, context_pitch, 1}, w.centroids_transposed,
                  clear_by_token(tokens));
     transpose_by_token(tokens, cosines);
-    for (Index t = 0; t < tokens; t += kLanes) softmax(plan.patterns, w.tau, t);
+    softmax(plan.patterns, w.tau, tokens);
   }
 
   // out[row] = in[row] * (1 + gamma * pi @ basis), for one block of channels and `rows` tokens from `first`.
@@ -58,47 +62,71 @@ struct Routing {
     for (Index top = 0; top < rows; top += kTileRows, offsets += kTileRows, out += kTileRows * pitch) {
       gemm(min_of(kTileRows, rows - top), plan.block_width(block), plan.patterns,
            {weights + first + top, 1, token_pitch}, w.scaled_basis.from(0, block * kBlock),
-           [=](Index r, Index c, Vec m) DPR_LAMBDA {
-             store(out + r * pitch + c, load(in + offsets[r] + c) * (1.0f + m));
-           });
+           [=](Index r, Index c, Vec m)
+               DPR_LAMBDA { store(out + r * pitch + c, load(in + offsets[r] + c) * (1.0f + m)); });
     }
   }
 
  private:
+  // Runs over rows and their padding as one array, which holds zeros wherever it holds no h.
   template <Pass pass>
-  void activate(Index features, Index tokens, float* slopes) const {
-    for (Index t = 0; t < tokens; ++t) {
-      Vec squares{};
-      for (Index at = t * context_pitch, end = at + features; at < end; at += kLanes) {
-        const Gelu<Vec> g = gelu<Math>(load(context + at));
-        store(context + at, g.value);
-        if constexpr (pass == Pass::backward) store(slopes + at, g.slope);
-        squares += g.value * g.value;
-      }
-      norms[t] = __builtin_sqrtf(sum_lanes(squares));
+  [[gnu::noinline]] void activate(Index tokens, float* slopes) const {
+    float* const values = context;
+    const Index size = tokens * context_pitch, padded = round_up(size, kBundleFloats);
+    zero(values + size, padded - size);
+    for (Index at = 0; at < padded; at += kBundleFloats) {
+      const Gelu<Bundle> g = gelu<Math>(load_bundle(values + at));
+      store(values + at, g.value);
+      if constexpr (pass == Pass::backward) store(slopes + at, g.slope);
     }
-    for (Index t = tokens; t < whole_vectors(tokens); ++t) norms[t] = 1.0f;
   }
 
-  DPR_INLINE void softmax(Index patterns, float tau, Index t) const {
+  [[gnu::noinline]] void measure(Index tokens) const {
+    for (Index t = 0; t < tokens; t += kLanes) {
+      Vec squares[kLanes] = {};
+      for (Index j = 0; j < context_pitch; j += kLanes) {
+        DPR_UNROLL for (int i = 0; i < kLanes; ++i) {
+          const Vec c = load(context + min_of(t + i, tokens - 1) * context_pitch + j);
+          squares[i] += c * c;
+        }
+      }
+      transpose(squares);
+      DPR_UNROLL for (int i = 1; i < kLanes; ++i) squares[0] += squares[i];
+      for (int i = 0; i < kLanes; ++i) norms[t + i] = __builtin_sqrtf(squares[0][i]);
+    }
+  }
+
+  // Leaves each logit's distance below the token's largest in `weights`, in powers of two.
+  DPR_INLINE void score(Index patterns, float tau, Index t) const {
     const Index end = t + patterns * token_pitch;
     const Vec norm = load(norms + t);
     const Vec scale = 1.0f / (norm < kNormEps ? splat(kNormEps) : norm);
     store(scales + t, scale);
-    Vec top = splat(-__builtin_inff()), total{};
+    Vec top = splat(-__builtin_inff());
     for (Index at = t; at < end; at += token_pitch) {
       const Vec cosine = load(cosines + at) * scale, logit = tau * cosine;
       store(cosines + at, cosine);
       store(weights + at, logit);
       top = logit > top ? logit : top;
     }
-    for (Index at = t; at < end; at += token_pitch) {
-      const Vec power = Math::exp2((load(weights + at) - top) * kLog2e);
-      store(weights + at, power);
-      total += power;
+    for (Index at = t; at < end; at += token_pitch) store(weights + at, (load(weights + at) - top) * kLog2e);
+  }
+
+  [[gnu::noinline]] void softmax(Index patterns, float tau, Index tokens) const {
+    const Index padded = round_up(tokens, kBundleFloats);
+    for (Index t = 0; t < tokens; t += kLanes) score(patterns, tau, t);
+    for (Index k = 0; k < patterns; ++k) zero(weights + k * token_pitch + tokens, padded - tokens);
+    for (Index t = 0; t < tokens; t += kBundleFloats) {
+      const Index end = t + patterns * token_pitch;
+      Bundle total{};
+      for (Index at = t; at < end; at += token_pitch) {
+        const Bundle power = Math::exp2(load_bundle(weights + at));
+        store(weights + at, power);
+        total = total + power;
+      }
+      const Bundle share = Math::reciprocal(total);
+      for (Index at = t; at < end; at += token_pitch) store(weights + at, load_bundle(weights + at) * share);
     }
-    const Vec share = 1.0f / total;
-    for (Index at = t; at < end; at += token_pitch) store(weights + at, load(weights + at) * share);
   }
 };
 

@@ -27,7 +27,7 @@ struct Sums {
       conv_bias[i] = arena.take(plan.channels);
     }
     proj_bias = arena.take(plan.context);
-    centroids = arena.take(plan.patterns * pitch_for(plan.context));
+    centroids = arena.take(plan.patterns * whole_vectors(plan.context));
     basis = take_panels(arena, plan.patterns, plan.channels);
     tau = arena.take(kLanes);
     gamma = arena.take(kLanes);
@@ -49,8 +49,8 @@ class Reduction {
   void run(int part) const {
     for (int i = 0; grads_.proj_weight.data && i < plan_.branches; ++i) {
       const Panels panels = sums_.projection[i];
-      for_each_panel(projection_view(plan_, grads_.proj_weight, i), panels, (part + i) % plan_.parts, plan_.parts,
-                     [&](const View& view, float* strip) {
+      for_each_panel(projection_view(plan_, grads_.proj_weight, i), panels, (part + i) % plan_.parts,
+                     plan_.parts, [&](const View& view, float* strip) {
                        add_parts(strip, view.rows * panels.row_step);
                        write(strip, panels.row_step, view);
                      });

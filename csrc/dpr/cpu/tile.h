@@ -9,22 +9,17 @@
 #include "cpu/parallel.h"
 #include "dpr/problem.h"
 
-#ifndef BLOCK
-#define BLOCK 128
-#endif
-#ifndef TILE
-#define TILE 96
-#endif
-
 namespace dpr::DPR_ISA {
 
 // Deep enough to pay for a register tile's loads and stores, while a strip of weights stays in L1.
-constexpr Index kBlock = BLOCK;
+constexpr Index kBlock = 128;
 constexpr Index kBlockPitch = pitch_for(kBlock);
 // Enough tokens to pay for streaming the weights, while a tile's buffers stay in L2.
-constexpr Index kTileTokens = TILE;
+constexpr Index kTileTokens = 96;
 // Below this many multiply-adds a thread, waking it costs more than it saves.
 constexpr Index kWorkPerPart = 1 << 17;
+// Past this many tokens a part, its fp32 sums would start to lose digits: a thread then takes several parts.
+constexpr Index kTokensPerPart = 1 << 16;
 
 // The taps of a convolution that can reach inside a sequence; the others only ever meet padding.
 struct Branch {
@@ -48,6 +43,7 @@ struct Plan : Shape {
     }
     const Index work = tokens() * channels * (Index{branches} * context + patterns);
     parts = int(max_of<Index>(1, min_of<Index>(threads, min_of(work / kWorkPerPart, tokens() / kTileRows))));
+    parts *= int(ceil_div(tokens(), parts * kTokensPerPart));
     // Wide convolutions get long tiles, to keep the halo a small share.
     tile_tokens = min_of(max_of(kTileTokens, 8 * reach), ceil_div<Index>(tokens(), parts));
   }
@@ -109,7 +105,8 @@ class Tile {
   // `tokens` is `own` or `seen`.
   template <class Body>
   DPR_INLINE void for_each_run(Range tokens, Body body) const {
-    Run run{first_sequence_, tokens.begin - first_sequence_ * length_, 0, 0, reach_ + tokens.begin - seen.begin};
+    Run run{first_sequence_, tokens.begin - first_sequence_ * length_, 0, 0,
+            reach_ + tokens.begin - seen.begin};
     while (run.row < tokens.size()) {
       run.count = min_of(length_ - run.position, tokens.size() - run.row);
       body(run);
@@ -128,7 +125,8 @@ class Tile {
   void clear_gaps(float* block) const {
     if (reach_ == 0) return;
     zero(block, reach_ * kBlockPitch);
-    for_each_run(seen, [&](Run run) { zero(block + (run.slot + run.count) * kBlockPitch, reach_ * kBlockPitch); });
+    for_each_run(seen,
+                 [&](Run run) { zero(block + (run.slot + run.count) * kBlockPitch, reach_ * kBlockPitch); });
   }
 
   bool has_gaps_of(const Tile& other) const {
@@ -152,6 +150,19 @@ DPR_INLINE void for_each_tile(const Plan& plan, int part, Body body) {
     new_gaps = !next.has_gaps_of(tile);
     tile = next;
   }
+}
+
+// The memory that holds some tokens of a contiguous [N, L, d] tensor.
+inline Span token_span(const Plan& plan, const void* data, Range tokens) {
+  const Index bytes = plan.channels * (plan.dtype == DType::f32 ? 4 : 2);
+  return {uintptr_t(data) + tokens.begin * bytes, data ? tokens.size() * bytes : 0};
+}
+
+// What the tile after `tile` will read of an input, where each sequence is one piece of memory.
+inline Span next_span(const Plan& plan, const Tile& tile, const Strided& input) {
+  const bool dense = input.sequence == plan.length * plan.channels;
+  const Range next{tile.own.end, min_of(plan.tokens(), tile.own.end + tile.own.size())};
+  return token_span(plan, dense ? input.data : nullptr, next);
 }
 
 // The tokens that a tile sees of an [N, L, d] input, as [channel block][slot][kBlockPitch].
@@ -186,7 +197,8 @@ class Staged {
 // Where each token that a tile sees lies in a staged block, in floats.
 class Slots {
  public:
-  Slots(const Plan& plan, Arena& arena) : offsets_(reinterpret_cast<Index*>(arena.take(2 * plan.max_seen()))) {}
+  Slots(const Plan& plan, Arena& arena)
+      : offsets_(reinterpret_cast<Index*>(arena.take(2 * plan.max_seen()))) {}
 
   void fill(const Tile& tile) const {
     tile.for_each_span(tile.seen, [&](Run run) {

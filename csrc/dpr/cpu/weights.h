@@ -24,7 +24,8 @@ DPR_INLINE void for_each_panel(const View& view, Panels panels, int part, int pa
 }
 
 inline void pack(const View& from, Panels to, int part = 0, int parts = 1) {
-  for_each_panel(from, to, part, parts, [&](const View& view, float* strip) { read(view, strip, to.row_step); });
+  for_each_panel(from, to, part, parts,
+                 [&](const View& view, float* strip) { read(view, strip, to.row_step); });
 }
 
 DPR_INLINE View transposed(const View& v) {
@@ -35,7 +36,8 @@ DPR_INLINE View matrix(Array array, Index rows, Index columns) { return {array, 
 
 // One branch's [d_c, d] slice of the projection, or of its gradient.
 DPR_INLINE View projection_view(const Plan& plan, Array array, int branch) {
-  return {array, Index{branch} * plan.channels, plan.context, plan.channels, Index{plan.branches} * plan.channels};
+  return {array, Index{branch} * plan.channels, plan.context, plan.channels,
+          Index{plan.branches} * plan.channels};
 }
 
 // Some of one branch's taps, or of their gradient, as [taps, d].
@@ -70,7 +72,7 @@ struct Weights {
   float tau, gamma;
 
   Weights(const Plan& plan, const Params& params, Pass pass, Arena& arena)
-      : channel_pitch(pitch_for(plan.channels)), context_pitch(pitch_for(plan.context)) {
+      : channel_pitch(pitch_for(plan.channels)), context_pitch(whole_vectors(plan.context)) {
     for (int i = 0; i < plan.branches; ++i) {
       taps[i] = arena.take(plan.branch[i].taps * channel_pitch);
       conv_bias[i] = arena.take(plan.channels);
@@ -95,7 +97,8 @@ struct Weights {
   void fill(const Plan& plan, const Params& params, Pass pass, int part) const {
     for (int i = 0; i < plan.branches; ++i) {
       const View view = projection_view(plan, params.proj_weight, i);
-      pack(pass == Pass::forward ? transposed(view) : view, projection[i], (part + i) % plan.parts, plan.parts);
+      pack(pass == Pass::forward ? transposed(view) : view, projection[i], (part + i) % plan.parts,
+           plan.parts);
     }
     if (part == 0) fill_convolutions(plan, params);
     if (part == plan.parts - 1) fill_routing(plan, params, pass);
@@ -124,7 +127,8 @@ struct Weights {
     if (pass == Pass::backward) pack(transposed(basis), basis_transposed);
     pack(basis, scaled_basis);
     for (Index c = 0; c < plan.channels; c += kLanes) {
-      for (Index k = 0; k < plan.patterns; ++k) store(scaled_basis.at(k, c), load(scaled_basis.at(k, c)) * gamma);
+      for (Index k = 0; k < plan.patterns; ++k)
+        store(scaled_basis.at(k, c), load(scaled_basis.at(k, c)) * gamma);
     }
   }
 };

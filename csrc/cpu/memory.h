@@ -1,0 +1,72 @@
+// The workspace that Python allocated, and hints that keep the memory system ahead of the arithmetic.
+#pragma once
+
+#include <sys/mman.h>
+
+#include "cpu/simd.h"
+
+namespace dpr::DPR_ISA {
+
+// Hands out whole cache lines. With a null base it only counts, so one layout gives size and addresses.
+class Arena {
+ public:
+  explicit Arena(float* base) : base_(base) {}
+
+  float* take(Index floats) {
+    float* start = base_ ? base_ + used_ : nullptr;
+    used_ += round_up(floats, kLineFloats);
+    return start;
+  }
+
+  Index used() const { return used_; }
+
+ private:
+  float* base_;
+  Index used_ = 0;
+};
+
+struct Span {
+  uintptr_t start;
+  Index bytes;
+
+  DPR_INLINE Span slice(Index i, Index slices) const { return {start + bytes * i / slices, bytes / slices}; }
+};
+
+// A large output is usually fresh from the OS, and faulting it in 4 KB at a time can take as long as the
+// op. NumPy gives the same advice for arrays of this size.
+inline void advise_huge_pages([[maybe_unused]] Span output) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  if (output.bytes < Index{2 * kHugePage}) return;
+  const uintptr_t start = round_up(output.start, kHugePage);
+  madvise(reinterpret_cast<void*>(start), (output.start + output.bytes - start) / kHugePage * kHugePage,
+          MADV_HUGEPAGE);
+#endif
+}
+
+// A large product leaves the memory system idle, so on each step it fetches a little of two spans in turn.
+class Prefetcher {
+ public:
+  Prefetcher(Span first, Span second, Index steps)
+      : now_(first.bytes ? first.start : uintptr_t(this)),
+        next_(second.bytes ? second.start : now_),
+        stride_(min_of<Index>(64, ceil_div(2 * max_of(first.bytes, second.bytes), steps))) {}
+
+  // A prefetch never faults, so running past a span's end is harmless.
+  DPR_INLINE void step() {
+    __builtin_prefetch(reinterpret_cast<const void*>(now_), 0, 2);
+    const uintptr_t later = now_ + stride_;
+    now_ = next_;
+    next_ = later;
+  }
+
+ private:
+  uintptr_t now_, next_;
+  Index stride_;
+};
+
+struct NoPrefetch {
+  DPR_INLINE void step() {}
+};
+
+}  // namespace dpr::DPR_ISA
