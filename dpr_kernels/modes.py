@@ -17,6 +17,17 @@ def needs_plain_pytorch() -> bool:
     )
 
 
+def is_plain_eager() -> bool:
+    """False if anything would rather see an op go through the dispatcher."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch.autograd.profiler._is_profiler_enabled
+        or needs_plain_pytorch()
+    )
+
+
 def backward_needs_plain_pytorch(*gradients: Tensor | None) -> bool:
     """True where a backward pass is itself differentiated, or its gradients come batched."""
     if torch.is_grad_enabled() or needs_plain_pytorch():

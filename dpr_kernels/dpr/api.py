@@ -11,7 +11,7 @@ from torch import Tensor
 from dpr_kernels.availability import warn_once
 from dpr_kernels.dpr.checks import check, check_options, check_storages
 from dpr_kernels.dpr.choice import check_name, choose
-from dpr_kernels.dpr.function import run_kernels
+from dpr_kernels.dpr.function import ordinary_forward, run_kernels
 from dpr_kernels.dpr.operands import Params, Sizes
 from dpr_kernels.dpr.ops import OPERANDS, library
 from dpr_kernels.dpr.reference import reference
@@ -119,24 +119,28 @@ def _gather(x: Tensor, conv_weights: Any, conv_biases: Any, *rest: Any) -> Param
 
 def _plan(
     x: Tensor, params: Params[Tensor], causal: bool, top_k: int | None, return_routing: bool, backend: str
-) -> tuple[str, str | None]:
-    sizes: Sizes = check(x, params)
+) -> tuple[str, str | None, Sizes | None]:
+    """The back end, why `auto` passed over a faster one, and the sizes if the call is an ordinary one."""
+    ordinary = ordinary_forward((x, *params.flat()), len(params.conv_weights))
+    sizes = ordinary or check(x, params)
     check_options(causal, top_k, return_routing, sizes.patterns)
     check_name(backend)
-    return ("reference", None) if needs_plain_pytorch() else choose(backend, x, sizes, top_k)
+    if not ordinary and needs_plain_pytorch():
+        return "reference", None, None
+    return *choose(backend, x, sizes, top_k), ordinary
 
 
 def _run(
     x: Tensor, params: Params[Tensor], causal: bool, top_k: int | None, return_routing: bool, backend: str
 ) -> Sequence[Tensor]:
-    backend, passed_over = _plan(x, params, causal, top_k, return_routing, backend)
+    backend, passed_over, ordinary = _plan(x, params, causal, top_k, return_routing, backend)
     if passed_over:
         warn_once(f"fused_dpr takes the slower back end {backend!r}, because {passed_over}")
     if backend == "reference":
         if has_memory(x):
             check_storages(x, params)
         return reference(x, params, causal, top_k)[: 1 + return_routing]
-    return run_kernels(x, params, causal, backend, return_routing)
+    return run_kernels(x, params, ordinary, causal, backend, return_routing)
 
 
 def _composite(x: Tensor, *arguments: Any) -> list[Tensor]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dpr_kernels.dpr.operands import Params, Sizes
+from dpr_kernels.ordinary import bytes_spanned
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _DOUBLE = (torch.float64,)
@@ -85,15 +86,25 @@ def check(x: Tensor, params: Params[Tensor]) -> Sizes:
     return Sizes(length, d, context, patterns, tuple(widths))
 
 
+def check_backward(
+    x: Tensor, params: Params[Tensor], preact: Tensor, dy: Tensor, drouting: Tensor | None
+) -> Sizes:
+    """As `check`, with what a backward pass takes besides."""
+    sizes = check(x, params)
+    per_token = [("preact", preact, sizes.context, torch.float32), ("dy", dy, sizes.channels, x.dtype)]
+    if drouting is not None:
+        per_token.append(("drouting", drouting, sizes.patterns, torch.float32))
+    for name, tensor, width, dtype in per_token:
+        expected = (*x.shape[:-1], width)
+        if check_tensor(name, tensor, (dtype,), x.device) != expected:
+            raise wrong_shape(name, tensor.shape, str(list(expected)))
+    return sizes
+
+
 def check_storage(name: str, tensor: Tensor) -> None:
     """A tensor keeps its shape when its storage is freed or shrunk, as FSDP does between uses."""
-    elements = tensor.numel()
-    if elements and not tensor.is_contiguous():
-        elements = 1 + sum(
-            (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-    needed, held = (tensor.storage_offset() + elements) * tensor.itemsize, tensor.untyped_storage().nbytes()
-    if needed > held and elements:
+    needed, held = bytes_spanned(tensor), tensor.untyped_storage().nbytes()
+    if needed > held and tensor.numel():
         raise ValueError(f"{name} needs {needed} bytes of storage, but has {held}: was it freed or resized?")
 
 
