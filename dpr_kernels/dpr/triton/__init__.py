@@ -1,6 +1,6 @@
 """The `triton` back end: one launch forward and at most three backward. See docs/triton.md."""
 
-from dpr_kernels.dpr.triton.launch import backward, forward
+from dpr_kernels.dpr.triton.calls import backward, forward
 from dpr_kernels.dpr.triton.limits import refusal
 
 __all__ = ["backward", "forward", "refusal"]

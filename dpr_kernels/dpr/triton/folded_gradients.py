@@ -29,9 +29,7 @@ from dpr_kernels.dpr.triton.tiles import (
 )
 
 FOLD_TILE = tl.constexpr(64)
-# Unfolding waits on memory, so it takes narrow blocks of channels, and several splits a step.
-UNFOLD_CHANNELS = tl.constexpr(16)
-UNFOLD_SPLITS = tl.constexpr(4)
+UNFOLD_CHANNELS = tl.constexpr(16)  # unfolding waits on memory, so many narrow programs share it
 
 
 @triton.jit
@@ -127,17 +125,20 @@ def input_gradient(
 def _sum_splits(
     correlation: tl.tensor,
     splits: tl.tensor,
-    step: tl.tensor,
+    branch: tl.constexpr,
     features: tl.tensor,
     channels: tl.tensor,
     plan: tl.constexpr,
 ) -> tl.tensor:
-    total = tl.full((plan.routing.features, UNFOLD_CHANNELS), 0, tl.float32)
-    for first in range(0, splits, UNFOLD_SPLITS):
-        for extra in tl.static_range(UNFOLD_SPLITS):
-            rows = (first + extra) * plan.window + step * plan.padded_context + features
-            rows = tl.where(features < plan.context, rows, splits * plan.window)
-            total += load_matrix(correlation, rows, channels, splits * plan.window, plan.channels)
+    """The correlation at one branch's taps: [taps, features, channels]."""
+    taps = tl.arange(0, plan.padded_width)[:, None]
+    rows = (plan.lefts[branch] + plan.lookahead - taps) * plan.padded_context + features[None, :]
+    real = (taps < plan.widths[branch]) & (features < plan.context)[None, :]
+    offsets = rows[:, :, None] * plan.channels + channels[None, None, :]
+    inside = real[:, :, None] & (channels < plan.channels)[None, None, :]
+    total = tl.full(offsets.shape, 0, tl.float32)
+    for split in range(splits):
+        total += tl.load(correlation + split * (plan.window * plan.channels) + offsets, inside, 0.0)
     return total
 
 
@@ -155,20 +156,19 @@ def unfold(
     width: tl.constexpr = plan.widths[branch]
     channels = block * UNFOLD_CHANNELS + tl.arange(0, UNFOLD_CHANNELS)
     taps = tl.arange(0, plan.padded_width)
+    conv = load_matrix(params.conv_weights[branch], channels, taps, plan.channels, width)
     dconv = tl.full((UNFOLD_CHANNELS, plan.padded_width), 0, tl.float32)
     dconv_bias = tl.full((UNFOLD_CHANNELS,), 0, tl.float32)
 
-    for first in range(0, plan.context, plan.routing.features):
-        features = first + tl.arange(0, plan.routing.features)
+    for first in range(0, plan.context, plan.unfold_features):
+        features = first + tl.arange(0, plan.unfold_features)
         offsets, inside = projection_tile(branch, features, channels, plan)
         proj = tl.load(params.proj_weight + offsets, inside, 0.0).to(tl.float32)
         dproj = tl.full(offsets.shape, 0, tl.float32)
         if work.correlation is not None:
-            for tap in range(width):
-                step = plan.lefts[branch] + plan.lookahead - tap
-                correlation = _sum_splits(work.correlation, splits, step, features, channels, plan)
-                dproj += correlation * load_tap(params, branch, tap, channels, plan)
-                dconv += tl.where(taps[None, :] == tap, tl.sum(correlation * proj, 0)[:, None], 0.0)
+            correlation = _sum_splits(work.correlation, splits, branch, features, channels, plan)
+            dproj += tl.sum(correlation * tl.trans(conv)[:, None, :], 0)
+            dconv += tl.trans(tl.sum(correlation * proj[None, :, :], 1))
         if params.conv_biases[branch] is not None and work.dbias is not None:
             dbias = load_vector(work.dbias, features, plan.context)[:, None]
             dproj += dbias * load_vector(params.conv_biases[branch], channels, plan.channels)[None, :]

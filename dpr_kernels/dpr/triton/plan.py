@@ -51,6 +51,7 @@ class Plan:
     routing: Tile
     correlate: Tile
     dx: Tile
+    unfold_features: int
 
 
 def _fit(size: int, most: int) -> int:
@@ -59,18 +60,21 @@ def _fit(size: int, most: int) -> int:
 
 def _tiles(channels: int, context: int, patterns: int, window: int, plain: bool) -> dict[str, Tile]:
     """The largest tiles that spill no register and fit 99 KB of shared memory, on every supported GPU."""
-    if plain:
+    if plain and patterns <= 16:
         return {
             "forward": Tile(64, _fit(channels, 32), _fit(context, 64), warps=4, stages=1),
             "routing": Tile(64, _fit(channels, 128), _fit(context, 32), warps=4, stages=1),
             "correlate": Tile(32, _fit(channels, 128), _fit(window, 128), warps=8, stages=4),
             "dx": Tile(128, _fit(channels, 64), _fit(window, 32), warps=4, stages=4),
         }
+    tokens = 64 if patterns <= 16 else 32
     return {
-        "forward": Tile(64, 16, _fit(context, 64), warps=4, stages=1),
-        "routing": Tile(64, _fit(channels, 32), _fit(context, 32), warps=4, stages=1),
+        "forward": Tile(tokens, 16, _fit(context, 64 if patterns <= 32 else 32), warps=4, stages=1),
+        "routing": Tile(
+            tokens, _fit(channels, 32), _fit(context, 32 if patterns <= 16 else 16), warps=4, stages=1
+        ),
         "correlate": Tile(32, _fit(channels, 64), _fit(window, 128), warps=8, stages=3),
-        "dx": Tile(128, _fit(channels, 64), _fit(window, 32), warps=8, stages=3),
+        "dx": Tile(2 * tokens, _fit(channels, 64), _fit(window, 32), warps=8, stages=3),
     }
 
 
@@ -90,6 +94,7 @@ def make_plan(
     lookahead = max(width - 1 - left for width, left in zip(widths, lefts, strict=True))
     padded_context = triton.cdiv(context, MIN_TILE) * MIN_TILE
     padded_patterns = _fit(patterns, patterns * 2)
+    padded_width = triton.next_power_of_2(max(widths))
     window = (max(lefts) + 1 + lookahead) * padded_context
     centroids_at = patterns * channels
     bias_at = centroids_at + patterns * context
@@ -110,7 +115,7 @@ def make_plan(
         dy_layout=tl.constexpr(dy_layout),
         padded_patterns=padded_patterns,
         padded_context=padded_context,
-        padded_width=triton.next_power_of_2(max(widths)),
+        padded_width=padded_width,
         lookahead=lookahead,
         window=window,
         centroids_at=centroids_at,
@@ -118,5 +123,6 @@ def make_plan(
         tau_at=bias_at + context,
         gamma_at=bias_at + context + 1,
         partials=triton.cdiv(bias_at + context + 2, MIN_TILE) * MIN_TILE,
+        unfold_features=min(_fit(context, 64), 256 // padded_width),  # 32 sums a thread
         **tiles,
     )

@@ -1,7 +1,6 @@
 """The host side of a call: its plan, workspaces, grids and launches."""
 
 import functools
-import threading
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from dpr_kernels.dpr.operands import Params, Sizes
 from dpr_kernels.dpr.triton.backward_kernels import Workspace, correlation_kernel, dx_kernel, routing_kernel
 from dpr_kernels.dpr.triton.folded_gradients import FOLD_TILE, UNFOLD_CHANNELS
 from dpr_kernels.dpr.triton.forward_kernel import forward_kernel
+from dpr_kernels.dpr.triton.launcher import launcher_for
 from dpr_kernels.dpr.triton.limits import INTERPRETED
 from dpr_kernels.dpr.triton.plan import Plan, Tile, make_plan
 from dpr_kernels.dpr.triton.routing_gradients import SUM_COLUMNS
@@ -23,22 +23,6 @@ _CORRELATORS_EACH = 2
 _MOST_PARTIAL_SUMS = 2**24  # 64 MiB of fp32, which only the largest sizes reach
 # The interpreter's time goes by the tile, not by the element, so long inputs get long tiles there.
 _INTERPRETED_TILE = 4096
-
-# The interpreter keeps the running program in globals, and a kernel's first launch loads it unguarded.
-_LAUNCHING = threading.Lock()
-
-
-def _launch(kernel: Any, programs: int, tile: Tile, *arguments: Any) -> None:
-    with _LAUNCHING:
-        kernel.run(
-            *arguments,
-            grid=(programs,),
-            warmup=False,
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-            maxnreg=255,  # left to choose, ptxas spills a little to reach a round number
-            enable_fp_fusion=True,
-        )
 
 
 def _blocks(size: int, block: int) -> int:
@@ -88,9 +72,11 @@ def forward(
     count = x.shape[0] * sizes.length
     source, layout = _source(x)
     plan = _plan(x, count, sizes, causal, layout, "contiguous")
-    arguments = (*source, _as_argument(params), y, routing, preact, count, sizes.length, plan)
+    params = _as_argument(params)
+    launch = launcher_for(plan, x, y, routing, preact, *params.flat())
+    arguments = (*source, params, y, routing, preact, count, sizes.length, plan)
     with torch.cuda.device_of(x):
-        _launch(forward_kernel, _blocks(count, plan.forward.tokens), plan.forward, *arguments)
+        launch(forward_kernel, _blocks(count, plan.forward.tokens), plan.forward, *arguments)
 
 
 def _any(*gradients: Tensor | None) -> bool:
@@ -142,18 +128,19 @@ def backward(
         correlation=preact.new_empty(splits * plan.window * d) if needs_correlation else None,
     )
     params, grads = _as_argument(params), _as_argument(grads)
+    launch = launcher_for(plan, x, dy, preact, drouting, dx, *params.flat(), *grads.flat())
 
     with torch.cuda.device_of(x):
         side = needs_dx * (plan.window // plan.padded_context) * _blocks(d, FOLD_TILE.value)
         arguments = (*x_source, *dy_source, preact, drouting, params, grads, work, count, length, side, plan)
-        _launch(routing_kernel, side + routers, plan.routing, *arguments)
+        launch(routing_kernel, side + routers, plan.routing, *arguments)
 
         side = needs_sums * _blocks(plan.partials, SUM_COLUMNS.value)
         if programs := side + needs_correlation * splits * correlation_tiles:
             arguments = (*x_source, grads, work, count, length, routers, splits, side, plan)
-            _launch(correlation_kernel, programs, plan.correlate, *arguments)
+            launch(correlation_kernel, programs, plan.correlate, *arguments)
 
         side = needs_unfold * plan.branches * _blocks(d, UNFOLD_CHANNELS.value)
         if programs := side + needs_dx * dx_tiles:
             arguments = (*dy_source, params, grads, dx, work, count, length, splits, side, plan)
-            _launch(dx_kernel, programs, plan.dx, *arguments)
+            launch(dx_kernel, programs, plan.dx, *arguments)

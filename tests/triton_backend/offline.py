@@ -1,0 +1,113 @@
+"""Compiles the back end's launches for a GPU that is not there. Run as a module, without the interpreter.
+
+Reads a JSON list of calls, and prints for each what its kernels were compiled to. The launcher and Triton's
+own binder run as they do on a GPU; only the driver is replaced, and the launch itself left out.
+"""
+
+import functools
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from dpr_kernels.dpr.operands import Params, Sizes, unflatten
+from dpr_kernels.dpr.triton import backward, forward
+
+
+def use_gpu(arch):
+    driver = SimpleNamespace(
+        get_current_device=lambda: arch,  # Triton keeps one target and one kernel cache for each device
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", arch, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+
+
+@functools.cache
+def describe(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    ptx = kernel.asm["ptx"]
+    return {
+        "hash": kernel.hash,
+        "shared": kernel.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "products": sorted(set(re.findall(r"mma\S*\.f32\.(bf16|tf32)", ptx))),
+        "precisions": sorted(set(re.findall(r"inputPrecision = (\w+)", kernel.asm["ttir"]))),
+        "dots": kernel.asm["ttir"].count("tt.dot "),
+        "wide_loads": len(re.findall(r"ld\.global\S*\.v4\.b32|cp\.async\.c[ag].*, 0x10,", ptx)),
+        "short_loads": len(re.findall(r"ld\.global\S*\.b16", ptx)),
+        "atomics": len(re.findall(r"\b(?:atom|red)\.", ptx)),
+    }
+
+
+def compile_call(
+    arch,
+    shape=(4, 12, 256),
+    widths=(3, 7),
+    context=64,
+    patterns=8,
+    dtype="bfloat16",
+    param_dtype="float32",
+    tf32=False,
+    layout="contiguous",
+    biases=True,
+    routing=False,
+    wanted=None,
+    only=None,
+):
+    """`wanted` indexes x and the flat parameters, and `only` names kernels."""
+    use_gpu(arch)
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"
+    (sequences, length, d), dtype = shape, getattr(torch, dtype)
+
+    def param(*size):
+        return torch.empty(size, dtype=getattr(torch, param_dtype))
+
+    y = torch.empty(shape, dtype=dtype)
+    x = {
+        "contiguous": y,
+        "sliced": y.new_empty(sequences, length, 2 * d)[..., :d],
+        "transposed": y.new_empty(sequences, d, length).mT,
+    }[layout]
+    preact = torch.empty(sequences * length, context)
+    pi = torch.empty(sequences * length, patterns) if routing else None
+    params = Params(
+        [param(d, 1, width) for width in widths],
+        [param(d) for _ in widths] if biases else [],
+        param(context, len(widths) * d),
+        param(context) if biases else None,
+        param(patterns, context),
+        param(patterns, d),
+        param(1),
+        param(1),
+    )
+    dx, *grads = [t if wanted is None or i in wanted else None for i, t in enumerate((y, *params.flat()))]
+    sizes = Sizes(length, d, context, patterns, tuple(widths))
+    compiled = {}
+
+    run = triton.JITFunction.run
+
+    def compile_only(kernel, *arguments, **options):
+        if only is None or kernel.__name__ in only:
+            compiled[kernel.__name__] = describe(run(kernel, *arguments, **options | {"warmup": True}))
+
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        forward(x, params, sizes, False, y, pi, preact)
+        backward(x, params, sizes, False, preact, x, pi, dx, unflatten(grads, len(widths)))
+    return compiled
+
+
+if __name__ == "__main__":
+    json.dump([compile_call(**call) for call in json.load(sys.stdin)], sys.stdout)

@@ -1,0 +1,88 @@
+"""What the kernels compile to, for GPUs that need not be there."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+KERNELS = ["forward_kernel", "routing_kernel", "correlation_kernel", "dx_kernel"]
+# Shared memory for one block, from the CUDA programming guide. sm_89 has sm_86's code and limit.
+SHARED_LIMIT = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}
+LARGEST = {"shape": (2, 3, 4096), "context": 1024, "patterns": 64, "widths": (32, 8, 8, 7)}
+# One token, and sizes that are and are not multiples of 16: Triton's three classes of integer.
+BATCHES = [(1, 1), (1, 16), (16, 1), (7, 13), (32, 48)]
+
+# Unless a call says otherwise, it has d = 256, widths (3, 7), d_c = 64, K = 8, bf16 x and fp32 parameters.
+WHOLE_CALLS = {f"bf16 on sm_{arch}": {"arch": arch} for arch in SHARED_LIMIT} | {
+    "fp32 on sm_86": {"arch": 86, "dtype": "float32"},
+    "largest on sm_120": {"arch": 120, "dtype": "float32", **LARGEST, "only": KERNELS[1:2]},
+}
+SMALL = {"arch": 90, "widths": (2,), "context": 16, "biases": False, "routing": True}
+OTHER_CALLS = {
+    "tf32": SMALL | {"shape": (3, 5, 16), "dtype": "float32", "tf32": True},
+    "gamma alone": {"arch": 90, "wanted": [10]},
+}
+for sequences, length in BATCHES:
+    OTHER_CALLS[f"contiguous {sequences} x {length}"] = {"arch": 90, "shape": (sequences, length, 256)}
+    for layout in ("sliced", "transposed"):
+        shape = (sequences + 1, length + 1, 16)  # with one token, any layout is contiguous
+        call = SMALL | {"shape": shape, "layout": layout, "only": KERNELS[:1]}
+        OTHER_CALLS[f"{layout} {sequences} x {length}"] = call
+
+pytestmark = pytest.mark.xdist_group("triton compiler")
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    calls = WHOLE_CALLS | OTHER_CALLS
+    result = subprocess.run(
+        [sys.executable, "-m", "tests.triton_backend.offline"],
+        input=json.dumps(list(calls.values())),
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    return dict(zip(calls, json.loads(result.stdout), strict=True))
+
+
+@pytest.mark.parametrize("call", WHOLE_CALLS)
+def test_kernels_fit_the_card_and_use_it(compiled, call):
+    options = WHOLE_CALLS[call]
+    assert list(compiled[call]) == options.get("only", KERNELS)
+    for name, kernel in compiled[call].items():
+        assert kernel["shared"] <= SHARED_LIMIT[options["arch"]], name
+        assert kernel["stack"] == 0, f"{name} spills"
+        assert ("tf32" if "dtype" in options else "bf16") in kernel["products"], name
+        assert kernel["wide_loads"] > 0, name
+        assert kernel["atomics"] == 0, name
+
+
+def test_half_activations_are_never_loaded_one_by_one(compiled):
+    for call in [*(f"bf16 on sm_{arch}" for arch in SHARED_LIMIT), "sliced 7 x 13"]:
+        assert not any(kernel["short_loads"] for kernel in compiled[call].values()), call
+    assert compiled["transposed 7 x 13"]["forward_kernel"]["short_loads"] > 0
+
+
+def test_plain_tf32_only_where_allowed(compiled):
+    for name in KERNELS:
+        assert compiled["fp32 on sm_86"][name]["precisions"] == ["tf32x3"], name
+        assert "tf32" in compiled["tf32"][name]["precisions"], name
+    assert "tf32x3" in compiled["tf32"]["forward_kernel"]["precisions"]  # the routing keeps fp32's accuracy
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "sliced", "transposed"])
+def test_new_batch_sizes_and_lengths_compile_nothing(compiled, layout):
+    calls = [compiled[f"{layout} {sequences} x {length}"] for sequences, length in BATCHES]
+    assert len({kernel["hash"] for call in calls for kernel in call.values()}) == len(calls[0]) > 0
+
+
+def test_frozen_parameters_cost_no_work(compiled):
+    frozen, trained = compiled["gamma alone"], compiled["bf16 on sm_90"]
+    assert list(frozen) == KERNELS[:3]
+    assert frozen["correlation_kernel"]["products"] == []
+    assert frozen["routing_kernel"]["dots"] == 2 < trained["routing_kernel"]["dots"]  # cosines and dpi
