@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -24,6 +25,18 @@ if platform.machine().lower() in ("x86_64", "amd64"):
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
     INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq", "-mfma", "-mf16c"]
 
+# Machine code runs on later GPUs of its own major version: 86 serves 89, and 120 serves 121.
+DEFAULT_ARCHITECTURES = (75, 80, 86, 90, 100, 120)
+OLDEST_ARCHITECTURE = 75
+ARCHITECTURE_NAMES = {
+    "Turing": "7.5",
+    "Ampere": "8.0 8.6",
+    "Ada": "8.9",
+    "Hopper": "9.0",
+    "Blackwell": "10.0 12.0",
+}
+CUDA_OPT_OUT = "Set DPR_BUILD_CUDA=0 to install without the cuda back end."
+
 
 class Plan:
     """A build.ninja in the making."""
@@ -33,8 +46,8 @@ class Plan:
         writer.rule("compile", "$line -MD -MF $out.d -c $in -o $out", depfile="$out.d", deps="gcc")
         writer.rule("link", "$line $in -o $out")
 
-    def add(self, rule: str, output: str, inputs: list[str], line: list[str]) -> str:
-        self.writer.build(output, rule, inputs, variables={"line": ninja.escape(shlex.join(line))})
+    def add(self, rule: str, output: str, inputs: list[str], line: list[str], pool: str | None = None) -> str:
+        self.writer.build(output, rule, inputs, variables={"line": ninja.escape(shlex.join(line))}, pool=pool)
         return output
 
 
@@ -62,12 +75,66 @@ def _plan_cpu(plan: Plan, output: str) -> None:
     plan.add("link", output, objects, [*compiler, *LINK_MODULE])
 
 
-PLANNERS: dict[str, Callable[[Plan, str], None]] = {"dpr_kernels._cpu": _plan_cpu}
+def find_nvcc() -> str | None:
+    """In CUDA_HOME, on the PATH, or where the toolkit installs itself."""
+    home = os.environ.get("CUDA_HOME")
+    candidates = [f"{home}/bin/nvcc"] if home else []
+    return next(filter(None, map(shutil.which, [*candidates, "nvcc", "/usr/local/cuda/bin/nvcc"])), None)
+
+
+def cuda_architectures(nvcc: str) -> list[int]:
+    """Those of TORCH_CUDA_ARCH_LIST that the kernels support, or else the defaults that nvcc knows."""
+    asked = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
+    if asked:
+        numeric = re.sub("[A-Z][a-z]+", lambda name: ARCHITECTURE_NAMES.get(name[0], name[0]), asked)
+        numbers = set()
+        for entry in re.findall(r"[^;,\s]+", numeric):
+            match = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", entry)
+            if not match:
+                problem = f"TORCH_CUDA_ARCH_LIST holds {entry!r}, but should hold versions such as 8.6"
+                raise SystemExit(f"{problem}. {CUDA_OPT_OUT}")
+            numbers.add(int(match[1] + match[2]))
+    else:
+        known = subprocess.run([nvcc, "--list-gpu-arch"], stdout=subprocess.PIPE, text=True).stdout.split()
+        numbers = {number for number in DEFAULT_ARCHITECTURES if f"compute_{number}" in known}
+    supported = sorted(number for number in numbers if number >= OLDEST_ARCHITECTURE)
+    if not supported:
+        source = f"TORCH_CUDA_ARCH_LIST={asked}" if asked else f"`{nvcc} --list-gpu-arch`"
+        raise SystemExit(f"{source} names no GPU of compute capability 7.5 or later. {CUDA_OPT_OUT}")
+    return supported
+
+
+def _plan_cuda(plan: Plan, output: str) -> None:
+    nvcc = find_nvcc()
+    if nvcc is None:
+        raise SystemExit("nvcc was not found: put it on the PATH, or set CUDA_HOME.")
+    numbers = cuda_architectures(nvcc)
+    targets = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in numbers]
+    targets.append(f"-gencode=arch=compute_{numbers[-1]},code=compute_{numbers[-1]}")  # PTX, for later GPUs
+    jobs = os.environ.get("MAX_JOBS") or "0"  # to nvcc, 0 is every core
+    flags = ["-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden", "-Xfatbin=-compress-all"]
+    flags += [f"--threads={jobs}", f'-DDPR_ARCHITECTURES="{" ".join(map(str, numbers))}"']
+    # One file at a time, as nvcc spreads each file's architectures over the jobs.
+    objects = [
+        plan.add("compile", f"{source.stem}.o", [str(source)], [nvcc, *flags, *targets, *INCLUDES], "console")
+        for source in (*sorted(CSRC.glob("dpr/cuda/*.cu")), CSRC / "cuda/module.cpp")
+    ]
+    # A private runtime, so that the module works beside a torch built for any CUDA version.
+    plan.add("link", output, objects, [nvcc, "-shared", "-cudart=static", "-Xlinker=--exclude-libs,ALL"])
+
+
+PLANNERS: dict[str, Callable[[Plan, str], None]] = {
+    "dpr_kernels._cpu": _plan_cpu,
+    "dpr_kernels._cuda": _plan_cuda,
+}
 
 
 def buildable_modules() -> list[str]:
     """With no compiler the package installs all the same, and runs on the reference."""
-    return ["dpr_kernels._cpu"] if sys.platform != "win32" and shutil.which(CXX[0]) else []
+    if sys.platform == "win32" or not shutil.which(CXX[0]):
+        return []
+    with_cuda = os.environ.get("DPR_BUILD_CUDA") != "0" and find_nvcc()
+    return ["dpr_kernels._cpu", "dpr_kernels._cuda"] if with_cuda else ["dpr_kernels._cpu"]
 
 
 def build(targets: dict[str, Path], scratch: Path) -> None:
@@ -79,7 +146,8 @@ def build(targets: dict[str, Path], scratch: Path) -> None:
             PLANNERS[module](Plan(ninja.Writer(file)), target.name)
         jobs = ["-j", os.environ["MAX_JOBS"]] if os.environ.get("MAX_JOBS") else []
         if subprocess.run([str(Path(ninja.BIN_DIR) / "ninja"), "-C", str(folder), *jobs]).returncode:
-            raise SystemExit(f"{module} failed to build; the compiler's message is above.")
+            advice = f" {CUDA_OPT_OUT}" if module == "dpr_kernels._cuda" else ""
+            raise SystemExit(f"{module} failed to build; the compiler's message is above.{advice}")
         target.parent.mkdir(parents=True, exist_ok=True)
         target.unlink(missing_ok=True)  # writing into a loaded module would crash the processes using it
         shutil.copy(folder / target.name, target)

@@ -50,8 +50,27 @@ def _triton() -> Availability:
     return Availability(True, "compiled on first use")
 
 
+def _cuda_version(number: int) -> str:
+    return f"{number // 1000}.{number % 1000 // 10}"
+
+
 def _cuda() -> Availability:
-    return Availability(False, "not built: reinstall with nvcc on the PATH")
+    if importlib.util.find_spec("dpr_kernels._cuda") is None:
+        return Availability(False, "not built: reinstall with nvcc on the PATH")
+    try:
+        native = importlib.import_module("dpr_kernels._cuda")
+        driver = native.driver_version()
+    except (ImportError, RuntimeError) as error:
+        return Availability(False, f"its module does not load: {error}")
+    built = f"built with CUDA {_cuda_version(native.runtime_version)}"
+    if driver == 0:
+        return Availability(False, f"{built}, but there is no NVIDIA driver")
+    if driver // 1000 < native.runtime_version // 1000:  # within a major version, any driver will do
+        problem = f"the driver is too old (CUDA {_cuda_version(driver)})"
+        return Availability(False, f"{built}, but {problem}: update it, or reinstall with an older nvcc")
+    if not torch.cuda.is_available():
+        return Availability(False, f"{built}, but torch sees no GPU")
+    return Availability(True, f"{built} for {', '.join(f'sm_{n}' for n in native.architectures.split())}")
 
 
 _PROBES: dict[str, Callable[[], Availability]] = {

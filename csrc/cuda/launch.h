@@ -1,0 +1,37 @@
+// Checked kernel launches.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string>
+
+namespace dpr::cuda {
+
+// All that sm_75 gives a block. No kernel asks for more, so one set of tiles serves every GPU.
+constexpr int kMaxSharedBytes = 64 * 1024;
+constexpr int kSharedBytesWithoutOptIn = 48 * 1024;
+
+inline void check(cudaError_t status, const char* what) {
+  if (status == cudaSuccess) return;
+  throw std::runtime_error(std::string("CUDA error in ") + what + ": " + cudaGetErrorString(status));
+}
+
+struct Grid {
+  int64_t blocks;
+  int threads;
+  int shared_bytes;
+};
+
+template <class Args>
+void launch(const char* name, void (*kernel)(Args), Grid grid, cudaStream_t stream, Args args) {
+  if (grid.shared_bytes > kSharedBytesWithoutOptIn) {
+    // Always the same limit, so that another thread's call cannot lower it before this launch.
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes), name);
+  }
+  void* pointers[] = {&args};
+  const dim3 blocks(unsigned(grid.blocks)), threads(grid.threads);
+  check(cudaLaunchKernel(kernel, blocks, threads, pointers, grid.shared_bytes, stream), name);
+}
+
+}  // namespace dpr::cuda

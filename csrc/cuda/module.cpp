@@ -1,0 +1,50 @@
+// dpr_kernels._cuda. The caller makes the tensors' device current, and lends a workspace and a stream.
+#include <pybind11/pybind11.h>
+
+#include "cuda/launch.h"
+#include "dpr/binding.h"
+#include "dpr/cuda/plan.h"
+
+namespace dpr::cuda {
+namespace {
+
+namespace py = pybind11;
+
+// Binds `name(call, device, multiprocessors, stream, exact, allocate)`, where allocate(bytes) returns a
+// tensor. It is dropped on return, which is safe: torch reuses its memory only for later work on the stream.
+template <class Call>
+void bind(py::module_& module, const char* name, Call (*parse)(const py::tuple&),
+          void (*run)(const Call&, const Plan&, cudaStream_t)) {
+  module.def(name, [=](const py::tuple& arguments, int device, int multiprocessors, int64_t stream,
+                       bool exact, const py::function& allocate) {
+    const Call call = parse(arguments);
+    Plan plan = make_plan(call, multiprocessors, exact);
+    const py::object workspace = allocate(plan.workspace_bytes);
+    plan.workspace = binding::pointer<char>(workspace.attr("data_ptr")().cast<int64_t>());
+    py::gil_scoped_release unlocked;
+    check(cudaSetDevice(device), "cudaSetDevice");  // a new thread has no context until it asks for one
+    run(call, plan, reinterpret_cast<cudaStream_t>(stream));
+  });
+}
+
+int driver_version() {
+  int version = 0;
+  check(cudaDriverGetVersion(&version), "cudaDriverGetVersion");
+  return version;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_cuda, module) {
+  bind(module, "dpr_forward", binding::forward, run_forward);
+  bind(module, "dpr_backward", binding::backward, run_backward);
+  module.def("driver_version", driver_version, "As 1000 * major + 10 * minor, or 0 with no driver.");
+  module.attr("runtime_version") = CUDART_VERSION;
+  module.attr("architectures") = DPR_ARCHITECTURES;  // as "75 80"; the last has PTX too
+  module.attr("max_channels") = kMaxChannels;
+  module.attr("max_context") = kMaxContext;
+  module.attr("max_patterns") = kMaxPatterns;
+  module.attr("max_width") = kMaxWidth;
+}
+
+}  // namespace dpr::cuda

@@ -1,0 +1,101 @@
+// The two halves of h = concat_i dwconv_i(x) @ proj_weight.T, one tile and one panel at a time. The
+// gradient of x is the same two steps in the other order, with mirrored taps and transposed panels.
+#pragma once
+
+#include "cuda/memory.cuh"
+#include "dpr/cuda/plan.h"
+
+namespace dpr::cuda {
+
+constexpr int kStripsInPanel = kPanel / Strip::kColumns;
+constexpr int kMaskBytes = kTileRows * sizeof(uint32_t);
+
+DPR_DEVICE int warp_row() { return warp() * kWarpRows; }
+
+// Bit j of masks[r] says that token (first + r) - before + j is in the same sequence as token first + r.
+DPR_DEVICE void write_masks(uint32_t* masks, const Plan& plan, int64_t first, int before) {
+  if (threadIdx.x >= kTileRows) return;
+  const int64_t position = (first + threadIdx.x) % plan.shape.length;
+  const int low = int(max_of<int64_t>(before - position, 0));
+  const int high = int(min_of<int64_t>(before + plan.shape.length - position, plan.span));
+  masks[threadIdx.x] = (1u << high) - (1u << low);
+}
+
+// One thread's share of a tile x panel. Each warp's patches cover its own 16 rows. 8 rows reuse each input
+// for up to 7 taps, and 4 channels share each test of a mask.
+struct Patch {
+  static constexpr int kRows = 8, kColumns = 4;
+  static DPR_DEVICE int top() { return threadIdx.x / (kPanel / kColumns) * kRows; }
+  static DPR_DEVICE int left() { return threadIdx.x % (kPanel / kColumns) * kColumns; }
+
+  float value[kRows][kColumns];
+
+  template <class T>
+  DPR_DEVICE void store(Tile<T, kPanel> tile) const {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) write(tile.at(top() + r, left()), value[r]);
+  }
+};
+
+// Adds kTaps taps, of which only `count` exist. The first reads the row `offset` below its output's.
+template <int kTaps, class T, int kWidth>
+DPR_DEVICE void slide(Patch& out, Tile<T, kWidth> in, const uint32_t* masks, const float* taps, int offset,
+                      int count) {
+  float weight[kTaps][Patch::kColumns], window[Patch::kRows + kTaps - 1][Patch::kColumns];
+#pragma unroll
+  for (int tap = 0; tap < kTaps; ++tap) read(weight[tap], taps + tap * kPanel + Patch::left());
+#pragma unroll
+  for (int r = 0; r < kTaps - 1; ++r) read(window[r], in.at(Patch::top() + offset + r, Patch::left()));
+  const auto row_masks = *reinterpret_cast<const Vector<4 * Patch::kRows>*>(masks + Patch::top());
+#pragma unroll
+  for (int r = 0; r < Patch::kRows; ++r) {
+    read(window[r + kTaps - 1], in.at(Patch::top() + offset + r + kTaps - 1, Patch::left()));
+    // From bit 1, as the compiler turns bits 1 to 7 into predicates with one instruction.
+    const uint32_t live = row_masks.word[r] * 2 >> offset & ((2u << count) - 1);
+#pragma unroll
+    for (int tap = 0; tap < kTaps; ++tap) {
+      // Skipped, not multiplied by zero: the next sequence may hold NaN.
+      multiply_add_if(live & 2u << tap, out.value[r], weight[tap], window[r + tap]);
+    }
+  }
+}
+
+// Adds one branch's convolution of the first 64 columns of `in`, which has plan.halo_rows() rows.
+template <class T, int kWidth>
+DPR_DEVICE void convolve(Patch& out, Tile<T, kWidth> in, const uint32_t* masks, const Plan& plan,
+                         int channel_panel, int branch) {
+  const int group = channel_panel * plan.shape.branches + branch, width = plan.shape.width[branch];
+  const float* taps = plan.at<float>(plan.taps) + group * kTapRows * kPanel;
+  // Two unrolled lengths serve every width, and waste nothing on the usual 3 and 7.
+  int tap = 0;
+#pragma unroll 1
+  for (; width - tap > 3; tap += 7) {
+    slide<7>(out, in, masks, taps + tap * kPanel, plan.start[branch] + tap, width - tap);
+  }
+  if (tap < width) slide<3>(out, in, masks, taps + tap * kPanel, plan.start[branch] + tap, width - tap);
+}
+
+// out += this warp's rows of `in` @ one panel of the projection.
+template <class T>
+DPR_DEVICE void project(Strip (&out)[kStripsInPanel], Tile<T, kPanel> in, const Plan& plan, int context_panel,
+                        int channel_panel, int branch) {
+  constexpr int kDepth = 32 / sizeof(T), kSteps = kPanel / kDepth, kPairs = kPanel / 16;
+  const int index = (context_panel * plan.channel_panels + channel_panel) * plan.shape.branches + branch;
+  const uint4* panel = plan.at<uint4>(plan.panels) + index * kSteps * kPairs * 32 + lane();
+  with_operand_type<T>(plan.exact, [&](auto operand) {
+    // A float step is long enough to hide the next one's loads.
+#pragma unroll(sizeof(T) == 2 ? kSteps : 2)
+    for (int step = 0; step < kSteps; ++step) {
+      FragA a;
+      load_matrices(a.word, in.at(warp_row() + lane() % 16, step * kDepth + lane() / 16 * (kDepth / 2)));
+#pragma unroll
+      for (int pair = 0; pair < kPairs; ++pair) {
+        const uint4 b = __ldg(panel + (step * kPairs + pair) * 32);
+        mma(operand, out[pair / 2].frag[pair % 2 * 2], a, {{b.x, b.y}});
+        mma(operand, out[pair / 2].frag[pair % 2 * 2 + 1], a, {{b.z, b.w}});
+      }
+    }
+  });
+}
+
+}  // namespace dpr::cuda

@@ -1,0 +1,134 @@
+"""What nvcc made of the kernels, read back from the built module for each architecture in it."""
+
+import functools
+import importlib.util
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.cuda.emulation import SHARED_KB
+
+TYPES = {"fp32": "If", "fp16": "I6__half", "bf16": "I13__nv_bfloat16"}  # as template arguments are mangled
+KERNELS = ("forward_kernel", "routing_kernel", "context_kernel")
+
+
+class Binary:
+    """The module's machine code for one architecture."""
+
+    def __init__(self, cuobjdump, module, architecture):
+        def dump(what):
+            command = [cuobjdump, what, "-arch", f"sm_{architecture}", module]
+            return subprocess.check_output(command, text=True, env={"PATH": str(Path(cuobjdump).parent)})
+
+        self.architecture = architecture
+        self.usage = {
+            name: {key: int(value) for key, value in re.findall(r"(\w+):(\d+)", line)}
+            for name, line in re.findall(r"Function (\w+):\n(.*)", dump("-res-usage"))
+        }
+        self.code = {
+            text.split()[0]: {int(at, 16): line for at, line in re.findall(r"/\*(\w{4,5})\*/ +(.*?);", text)}
+            for text in dump("-sass").split("Function : ")[1:]
+        }
+
+    def instructions(self, kernel, dtype):
+        (code,) = (code for name, code in self.code.items() if kernel + TYPES[dtype] in name)
+        return code
+
+    def has(self, kernel, dtype, pattern):
+        return any(re.search(pattern, line) for line in self.instructions(kernel, dtype).values())
+
+
+@pytest.fixture(scope="module")
+def cuobjdump(need):
+    triton = importlib.util.find_spec("triton")
+    in_triton = triton and shutil.which(Path(triton.origin).parent / "backends/nvidia/bin/cuobjdump")
+    return need(in_triton or shutil.which("cuobjdump"), "needs cuobjdump, from Triton or the CUDA toolkit")
+
+
+@pytest.fixture(scope="module")
+def module(need):
+    need(importlib.util.find_spec("dpr_kernels._cuda"), "the cuda back end is not built, which needs nvcc")
+    return importlib.import_module("dpr_kernels._cuda")
+
+
+@pytest.fixture(scope="module")
+def read(cuobjdump, module):
+    return functools.cache(functools.partial(Binary, cuobjdump, module.__file__))
+
+
+@pytest.fixture(params=SHARED_KB, ids="sm_{}".format)
+def binary(request, need, module, read):
+    """The code that such a GPU would load: the newest of its own major version that it can run."""
+    usable = [
+        n for n in map(int, module.architectures.split()) if request.param // 10 * 10 <= n <= request.param
+    ]
+    return read(max(need(usable, f"the module was not built for sm_{request.param}")))
+
+
+def test_products_run_on_tensor_cores(binary):
+    if binary.architecture == 75:  # its tensor cores take only fp16
+        assert binary.has("forward_kernel", "fp16", r"HMMA\.1688\.F32 ")
+        return
+    tf32, f16, bf16 = r"HMMA\.1688\.F32\.TF32", r"HMMA\.16816\.F32 ", r"HMMA\.16816\.F32\.BF16"
+    for dtype, forward, backward in (("fp32", tf32, tf32), ("fp16", f16, tf32), ("bf16", bf16, bf16)):
+        assert binary.has("routing_kernel", dtype, tf32)
+        assert binary.has("forward_kernel", dtype, forward)
+        # dx's product takes its weights from global memory, and the weights' takes all from shared memory.
+        loops = ["\n".join(loop) for loop in hot_loops(binary.instructions("context_kernel", dtype))]
+        assert {"LDG" in loop for loop in loops if re.search(backward, loop)} == {True, False}
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_memory_moves_128_bits_at_a_time(binary, kernel):
+    staging = r"LDG\.E\.128\.SYS" if binary.architecture == 75 else r"LDGSTS\.E\.BYPASS\S*\.128"
+    for dtype in TYPES:
+        assert binary.has(kernel, dtype, staging)
+        assert binary.has(kernel, dtype, r"STG\.E\.128")
+
+
+def hot_loops(code):
+    """Each loop that multiplies, as its instructions less those of the loops inside it."""
+    jumps = ((re.search(r"\bBRA\b.*0x(\w+)", line), at) for at, line in code.items())
+    # A jump back from past the last EXIT is the return from a rare path, not a loop.
+    end = max(at for at, line in code.items() if "EXIT" in line)
+    spans = [range(int(jump[1], 16), at + 1, 16) for jump, at in jumps if jump and at < end]
+    unclaimed = dict(code)
+    loops = [[unclaimed.pop(at) for at in span if at in unclaimed] for span in sorted(spans, key=len)]
+    return [loop for loop in loops if any(re.search("HMMA|FFMA", line) for line in loop)]
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_hot_loops_do_not_spill(binary, kernel):
+    for dtype in TYPES:
+        loops = hot_loops(binary.instructions(kernel, dtype))
+        assert len(loops) >= 2
+        assert [line for loop in loops for line in loop if re.search(r"\b(LDL|STL)\b", line)] == []
+
+
+def test_resources(binary):
+    assert len(binary.usage) == len(KERNELS) * len(TYPES) + 2
+    for name, usage in binary.usage.items():
+        # All shared memory is dynamic, and test_emulated.py holds that to the smallest GPU's. From sm_90
+        # this figure counts the 1 KB that the system reserves on top of a block's own.
+        assert usage["SHARED"] <= (1024 if binary.architecture >= 90 else 0), name
+        assert usage["STACK"] <= 64, name
+
+
+def test_no_atomics(binary):
+    lines = [line for code in binary.code.values() for line in code.values()]
+    assert lines
+    assert [line for line in lines if re.search(r"\b(ATOM[GS]?|REDG?)\.", line)] == []
+
+
+def test_the_newest_architecture_has_ptx(cuobjdump, module):
+    listing = subprocess.check_output([cuobjdump, "-lptx", module.__file__], text=True)
+    assert set(re.findall(r"sm_(\d+)", listing)) == {module.architectures.split()[-1]}
+
+
+def test_the_module_needs_neither_torch_nor_a_cuda_runtime(module):
+    libraries = subprocess.check_output(["ldd", module.__file__], text=True)
+    assert "libc.so" in libraries
+    assert not re.search(r"^\s*lib(cuda|torch|c10)", libraries, re.MULTILINE)

@@ -1,0 +1,100 @@
+"""When the `cuda` back end is built, for which GPUs, and what it says when it cannot run."""
+
+import importlib.machinery
+import sys
+import types
+
+import pytest
+import torch
+
+from csrc import build
+from dpr_kernels import availability
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="nothing is compiled on Windows")
+
+
+@pytest.fixture
+def nvcc(tmp_path, monkeypatch):
+    """An nvcc that knows architectures up to sm_90, and fails to compile anything."""
+    path = tmp_path / "bin/nvcc"
+    path.parent.mkdir()
+    path.write_text(
+        '#!/bin/sh\n[ "$1" = --list-gpu-arch ] && echo compute_70 compute_75 compute_80 compute_90\n'
+    )
+    path.chmod(0o755)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.setattr(build, "CXX", ["sh"])
+    for name in ("TORCH_CUDA_ARCH_LIST", "DPR_BUILD_CUDA", "MAX_JOBS"):
+        monkeypatch.delenv(name, raising=False)
+    return str(path)
+
+
+@pytest.mark.parametrize(
+    ("asked", "expected"),
+    [
+        ("", [75, 80, 90]),
+        ("8.6", [86]),
+        ("6.1;7.5 9.0a;12.0+PTX", [75, 90, 120]),
+        ("Ampere;Hopper+PTX", [80, 86, 90]),
+    ],
+)
+def test_architectures(nvcc, monkeypatch, asked, expected):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", asked)
+    assert build.cuda_architectures(nvcc) == expected
+
+
+@pytest.mark.parametrize(("asked", "reason"), [("sm_80", "holds 'sm_80'"), ("6.1;7.0", "names no GPU")])
+def test_an_unusable_list_of_architectures_is_named(nvcc, monkeypatch, asked, reason):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", asked)
+    with pytest.raises(SystemExit, match=f"TORCH_CUDA_ARCH_LIST.*{reason}.*DPR_BUILD_CUDA=0"):
+        build.cuda_architectures(nvcc)
+
+
+@pytest.mark.usefixtures("nvcc")
+def test_it_is_built_wherever_nvcc_is_found_unless_declined(monkeypatch):
+    assert "dpr_kernels._cuda" in build.buildable_modules()
+    monkeypatch.setenv("DPR_BUILD_CUDA", "0")
+    assert build.buildable_modules() == ["dpr_kernels._cpu"]
+
+
+@pytest.mark.usefixtures("nvcc")
+def test_the_build_follows_the_environment_and_a_failure_names_the_way_out(tmp_path, monkeypatch):
+    monkeypatch.setenv("MAX_JOBS", "3")
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.9")
+    with pytest.raises(SystemExit, match=r"_cuda failed to build.*DPR_BUILD_CUDA=0"):
+        build.build({"dpr_kernels._cuda": tmp_path / "_cuda.so"}, tmp_path)
+    flags = set((tmp_path / "dpr_kernels._cuda/build.ninja").read_text().split())
+    assert "--threads=3" in flags
+    assert {flag.partition("=arch=")[2] for flag in flags if "gencode" in flag} == {
+        "compute_89,code=sm_89",
+        "compute_89,code=compute_89",
+    }
+
+
+def test_not_built(monkeypatch):
+    monkeypatch.setitem(sys.modules, "dpr_kernels._cuda", None)
+    assert availability._cuda() == availability.Availability(
+        False, "not built: reinstall with nvcc on the PATH"
+    )
+
+
+@pytest.mark.parametrize(
+    ("driver", "has_gpu", "available", "detail"),
+    [
+        (0, False, False, "there is no NVIDIA driver"),
+        (12080, True, False, "the driver is too old (CUDA 12.8)"),
+        (13010, False, False, "torch sees no GPU"),
+        (13000, True, True, "for sm_80, sm_90"),
+    ],
+)
+def test_availability_gives_its_reason(monkeypatch, driver, has_gpu, available, detail):
+    module = types.SimpleNamespace(
+        driver_version=lambda: driver, runtime_version=13010, architectures="80 90"
+    )
+    module.__spec__ = importlib.machinery.ModuleSpec("dpr_kernels._cuda", None)
+    monkeypatch.setitem(sys.modules, "dpr_kernels._cuda", module)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
+    status = availability._cuda()
+    assert status.available == available
+    assert status.detail.startswith("built with CUDA 13.1")
+    assert detail in status.detail
