@@ -12,7 +12,7 @@ from dpr_kernels.dpr.triton.folded_gradients import FOLD_TILE, UNFOLD_CHANNELS
 from dpr_kernels.dpr.triton.forward_kernel import forward_kernel
 from dpr_kernels.dpr.triton.launcher import launcher_for
 from dpr_kernels.dpr.triton.limits import INTERPRETED
-from dpr_kernels.dpr.triton.plan import Plan, Tile, make_plan
+from dpr_kernels.dpr.triton.plan import Plan, make_plan
 from dpr_kernels.dpr.triton.routing_gradients import SUM_COLUMNS
 from dpr_kernels.dpr.triton.tiles import PACK
 from dpr_kernels.modes import tf32_allowed
@@ -20,6 +20,7 @@ from dpr_kernels.modes import tf32_allowed
 # Programs that hold partial sums, for each multiprocessor: about as many as can be resident at once.
 _ROUTERS_EACH = 4
 _CORRELATORS_EACH = 2
+_SHORTEST_SPLIT = 256  # tokens; a shorter one would cost more to add up than to compute
 _MOST_PARTIAL_SUMS = 2**24  # 64 MiB of fp32, which only the largest sizes reach
 # The interpreter's time goes by the tile, not by the element, so long inputs get long tiles there.
 _INTERPRETED_TILE = 4096
@@ -83,9 +84,9 @@ def _any(*gradients: Tensor | None) -> bool:
     return any(gradient is not None for gradient in gradients)
 
 
-def _sharers(count: int, tile: Tile, resident: int, sums_each: int) -> int:
+def _sharers(tiles: int, resident: int, sums_each: int) -> int:
     """How many ways to share out the tokens, where each share keeps its own partial sums."""
-    return max(1, min(_blocks(count, tile.tokens), resident, _MOST_PARTIAL_SUMS // sums_each))
+    return max(1, min(tiles, resident, _MOST_PARTIAL_SUMS // sums_each))
 
 
 def backward(
@@ -111,11 +112,10 @@ def backward(
     needs_unfold = needs_correlation or _any(*grads.conv_biases)
 
     processors = _multiprocessors(x.device)
-    routers = _sharers(count, plan.routing, _ROUTERS_EACH * processors, plan.partials)
+    routers = _sharers(_blocks(count, plan.routing.tokens), _ROUTERS_EACH * processors, plan.partials)
     correlation_tiles = _blocks(plan.window, plan.correlate.features) * _blocks(d, plan.correlate.channels)
-    splits = _sharers(
-        count, plan.correlate, _CORRELATORS_EACH * processors // correlation_tiles, plan.window * d
-    )
+    resident_splits = _CORRELATORS_EACH * processors // correlation_tiles
+    splits = _sharers(count // _SHORTEST_SPLIT, resident_splits, plan.window * d)
     dx_tiles = _blocks(count, plan.dx.tokens) * _blocks(d, plan.dx.channels)
 
     operands = x if x.dtype is torch.bfloat16 else preact  # for its dtype

@@ -58,23 +58,30 @@ def _fit(size: int, most: int) -> int:
     return max(MIN_TILE, min(most, triton.next_power_of_2(size)))
 
 
-def _tiles(channels: int, context: int, patterns: int, window: int, plain: bool) -> dict[str, Tile]:
-    """The largest tiles that spill no register and fit 99 KB of shared memory, on every supported GPU."""
-    if plain and patterns <= 16:
+def _tiles(channels: int, context: int, patterns: int, window: int, light: bool) -> dict[str, Tile]:
+    """Tiles that keep within a thread's 255 registers and the 99 KB of shared memory of the smallest card.
+
+    Only the two plain products are pipelined: elsewhere each tap's load would need buffers of its own.
+    """
+    if patterns > MIN_TILE:  # several [tokens, K] tiles are live at once, so these are short
+        return {
+            "forward": Tile(32, 16, _fit(context, 64), warps=8, stages=1),
+            "routing": Tile(1024 // patterns, _fit(channels, 32), 16, warps=4, stages=1),
+            "correlate": Tile(32, _fit(channels, 64), _fit(window, 128), warps=8, stages=3),
+            "dx": Tile(64, _fit(channels, 32), _fit(window, 32), warps=8, stages=3),
+        }
+    if light:
         return {
             "forward": Tile(64, _fit(channels, 32), _fit(context, 64), warps=4, stages=1),
             "routing": Tile(64, _fit(channels, 128), _fit(context, 32), warps=4, stages=1),
             "correlate": Tile(32, _fit(channels, 128), _fit(window, 128), warps=8, stages=4),
-            "dx": Tile(128, _fit(channels, 64), _fit(window, 32), warps=4, stages=4),
+            "dx": Tile(128, _fit(channels, 64), _fit(window, 32), warps=8, stages=4),
         }
-    tokens = 64 if patterns <= 16 else 32
     return {
-        "forward": Tile(tokens, 16, _fit(context, 64 if patterns <= 32 else 32), warps=4, stages=1),
-        "routing": Tile(
-            tokens, _fit(channels, 32), _fit(context, 32 if patterns <= 16 else 16), warps=4, stages=1
-        ),
+        "forward": Tile(64, 16, _fit(context, 64), warps=4, stages=1),
+        "routing": Tile(64, _fit(channels, 32), _fit(context, 32), warps=4, stages=1),
         "correlate": Tile(32, _fit(channels, 64), _fit(window, 128), warps=8, stages=3),
-        "dx": Tile(2 * tokens, _fit(channels, 64), _fit(window, 32), warps=8, stages=3),
+        "dx": Tile(128, _fit(channels, 64), _fit(window, 32), warps=8, stages=3),
     }
 
 
@@ -93,14 +100,15 @@ def make_plan(
     lefts = tuple(left_padding(width, causal) for width in widths)
     lookahead = max(width - 1 - left for width, left in zip(widths, lefts, strict=True))
     padded_context = triton.cdiv(context, MIN_TILE) * MIN_TILE
-    padded_patterns = _fit(patterns, patterns * 2)
+    padded_patterns = max(MIN_TILE, triton.next_power_of_2(patterns))
     padded_width = triton.next_power_of_2(max(widths))
     window = (max(lefts) + 1 + lookahead) * padded_context
     centroids_at = patterns * channels
     bias_at = centroids_at + patterns * context
 
-    plain = precision == "bf16" and "strided" not in (x_layout, dy_layout) and channels % 8 == 0
-    tiles = _tiles(channels, context, padded_patterns, window, plain)
+    # 32-bit operands and element-wise loads each take more registers.
+    light = precision == "bf16" and "strided" not in (x_layout, dy_layout) and channels % 8 == 0
+    tiles = _tiles(channels, context, padded_patterns, window, light)
     if token_tile:
         tiles = {name: tile._replace(tokens=token_tile) for name, tile in tiles.items()}
     return Plan(
@@ -123,6 +131,6 @@ def make_plan(
         tau_at=bias_at + context,
         gamma_at=bias_at + context + 1,
         partials=triton.cdiv(bias_at + context + 2, MIN_TILE) * MIN_TILE,
-        unfold_features=min(_fit(context, 64), 256 // padded_width),  # 32 sums a thread
+        unfold_features=min(_fit(context, 64), 256 // padded_width),  # 4096 sums a program
         **tiles,
     )
