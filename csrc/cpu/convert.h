@@ -3,7 +3,7 @@
 
 #include "cpu/simd.h"
 
-#ifdef __F16C__
+#if defined(__F16C__) || defined(__AVX512F__)
 #include <immintrin.h>
 #endif
 
@@ -29,22 +29,23 @@ DPR_INLINE void store(BFloat16* to, Vec v) {
   store_bits(to, v == v ? nearest_even : BitsVec{} + 0x7fc0);
 }
 
-#ifdef __F16C__
+#if DPR_LANES == 16 && defined(__AVX512F__)
+// With a full mask, as GCC 12 warns of an uninitialised value inside the unmasked forms.
 DPR_INLINE Vec load(const Half* from) {
-  float wide[kLanes];
-  DPR_UNROLL for (int i = 0; i < kLanes; i += 8) {
-    _mm256_storeu_ps(wide + i, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i))));
-  }
-  return load(wide);
+  return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
 }
 
 DPR_INLINE void store(Half* to, Vec v) {
-  float wide[kLanes];
-  store(wide, v);
-  DPR_UNROLL for (int i = 0; i < kLanes; i += 8) {
-    const __m128i narrow = _mm256_cvtps_ph(_mm256_loadu_ps(wide + i), _MM_FROUND_TO_NEAREST_INT);
-    _mm_storeu_si128(reinterpret_cast<__m128i*>(to + i), narrow);
-  }
+  const __m256i narrow = _mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT);
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), narrow);
+}
+#elif DPR_LANES == 8 && defined(__F16C__)
+DPR_INLINE Vec load(const Half* from) {
+  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+}
+
+DPR_INLINE void store(Half* to, Vec v) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }
 #else
 constexpr uint32_t kHalfRebias = (127 - 15) << 23;

@@ -12,7 +12,7 @@ namespace dpr::DPR_ISA {
 constexpr int kAccumulators = kRegisters * 3 / 4;
 constexpr int kPanelVectors = kAccumulators / 6;
 constexpr Index kPanel = kPanelVectors * kLanes;  // columns of a full register tile
-constexpr Index kTileRows = 12;                   // rows of the tallest one; the others' rows divide it
+constexpr Index kTileRows = 12;                   // rows of the tallest one; a multiple of any full one's
 
 struct Scalars {
   const float* data;

@@ -11,9 +11,9 @@ int64_t workspace(const Shape& shape, int threads, bool for_backward) {
   const Plan plan(shape, threads);
   Arena counter(nullptr);
   if (for_backward) {
-    BackwardSpace(plan, Params{}, counter);
+    BackwardSpace(plan, counter);
   } else {
-    ForwardSpace(plan, Params{}, counter);
+    ForwardSpace(plan, counter);
   }
   return counter.used();
 }

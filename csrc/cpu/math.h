@@ -6,6 +6,10 @@
 
 #include "cpu/simd.h"
 
+#if defined(__FAST_MATH__) || defined(__ASSOCIATIVE_MATH__)
+#error "Take -ffast-math, -Ofast and -funsafe-math-optimizations out of CXXFLAGS: they break exp2's rounding."
+#endif
+
 namespace dpr::DPR_ISA {
 
 struct Bundle {
@@ -65,10 +69,10 @@ struct Math {
     return each([](Vec x) DPR_LAMBDA { return 1.0f / x; }, v);
   }
 
-  // For v <= 0 or NaN; relative error 2e-7. Results under 2^-126 become 0, as denormals are slow.
+  // For v <= 0 or NaN; relative error 2e-7. Gives 0 for v under -126.5, as denormals are slow.
   static DPR_INLINE Bundle exp2(const Bundle& unbounded) {
-    constexpr float kRounder =
-        12582912.0f + 127.0f;  // leaves round(v) plus the exponent bias in the low bits
+    // Adding this leaves round(v) plus the exponent bias in the low bits.
+    constexpr float kRounder = 12582912.0f + 127.0f;
     const Bundle v = each([](Vec x) DPR_LAMBDA { return x < -127.0f ? splat(-127.0f) : x; }, unbounded);
     const Bundle shifted = v + kRounder;
     const Bundle r = v - (shifted - kRounder);

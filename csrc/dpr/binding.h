@@ -1,8 +1,9 @@
-// Reads the tuples that dpr_kernels/dpr/native.py writes. Python has checked every size.
+// Reads the tuples that dpr_kernels/dpr/native.py writes. Python has checked that the shapes agree.
 #pragma once
 
 #include <pybind11/pybind11.h>
 
+#include <climits>
 #include <stdexcept>
 
 #include "dpr/problem.h"
@@ -18,6 +19,11 @@ inline int64_t integer(py::handle sequence, size_t i) {
   return value;
 }
 
+inline int narrow(int64_t size) {
+  if (size > INT_MAX) throw std::invalid_argument("d, d_c, K and each kernel width must be under 2^31");
+  return int(size);
+}
+
 template <class T = void>
 T* pointer(int64_t address) {
   return reinterpret_cast<T*>(address);
@@ -29,11 +35,11 @@ inline Shape shape(const py::tuple& t) {
   Shape s{};
   s.sequences = integer(t, 0);
   s.length = integer(t, 1);
-  s.channels = int(integer(t, 2));
-  s.context = int(integer(t, 3));
-  s.patterns = int(integer(t, 4));
+  s.channels = narrow(integer(t, 2));
+  s.context = narrow(integer(t, 3));
+  s.patterns = narrow(integer(t, 4));
   s.branches = int(widths.size());
-  for (int i = 0; i < s.branches; ++i) s.width[i] = int(integer(widths, i));
+  for (int i = 0; i < s.branches; ++i) s.width[i] = narrow(integer(widths, i));
   s.causal = integer(t, 6);
   s.dtype = DType(integer(t, 7));
   return s;

@@ -99,7 +99,7 @@ class BackwardWorker {
       Vec mean_product{}, mean_dpi{}, along_cosine{};
       for (Index at = t; at < end; at += pitch) {
         const Vec pi = load(routing_.weights + at), product = load(dpatterns_ + at);
-        const Vec dpi = w.gamma * product + load(drouting_ + at);
+        const Vec dpi = w.gamma() * product + load(drouting_ + at);
         store(dpatterns_ + at, dpi);
         mean_product += pi * product;
         mean_dpi += pi * dpi;
@@ -108,10 +108,10 @@ class BackwardWorker {
       for (Index at = t; at < end; at += pitch) {
         const Vec dlogit = load(routing_.weights + at) * (load(dpatterns_ + at) - mean_dpi);
         along_cosine += dlogit * load(routing_.cosines + at);
-        store(dpatterns_ + at, dlogit * w.tau * scale);
+        store(dpatterns_ + at, dlogit * w.tau() * scale);
       }
       // Under eps the norm is a constant, and passes no gradient.
-      store(radial_ + t, load(routing_.norms + t) < kNormEps ? Vec{} : along_cosine * w.tau * scale);
+      store(radial_ + t, load(routing_.norms + t) < kNormEps ? Vec{} : along_cosine * w.tau() * scale);
       const IntVec row = lane_numbers() + int(t), own = (row >= first) & (row <= last);
       dtau += own ? along_cosine : Vec{};
       dgamma += own ? mean_product : Vec{};
@@ -179,7 +179,7 @@ class BackwardWorker {
   Slots slots_;
   Routing routing_;
   float* dh_;         // [token][context_pitch]
-  float* dpatterns_;  // [K][token_pitch]
+  float* dpatterns_;  // [pattern_pitch][token_pitch]
   float* drouting_;   // [K][token_pitch]
   float* radial_;     // [token]: the part of dc along c, which the normalisation takes out
   float* block_;      // [token][kBlockPitch]: dm, later one branch's z
@@ -188,27 +188,27 @@ class BackwardWorker {
 };
 
 struct BackwardSpace {
-  Weights weights;
+  PerPart<WeightsFor<Pass::backward>> weights;
   PerPart<BackwardWorker> workers;
   PerPart<Sums> sums;
 
-  BackwardSpace(const Plan& plan, const Params& params, Arena& arena)
-      : weights(plan, params, Pass::backward, arena), workers(plan, arena), sums(plan, arena) {}
+  BackwardSpace(const Plan& plan, Arena& arena)
+      : weights(plan, arena, plan.shares_weights()), workers(plan, arena), sums(plan, arena) {}
 };
 
 inline void backward(const Backward& call, int threads, float* workspace) {
   const Plan plan(call.shape, threads);
   Arena arena(workspace);
-  const BackwardSpace space(plan, call.params, arena);
+  const BackwardSpace space(plan, arena);
   advise_huge_pages(token_span(plan, call.dx, {0, plan.tokens()}));
   run_phases(
       threads, plan.parts,
       [&](int part) {
-        space.weights.fill(plan, call.params, Pass::backward, part);
+        space.weights[part].fill(plan, call.params, Pass::backward, part);
         space.sums[part].clear(call.grads);
       },
-      [&](int part) { space.workers[part].run(call, space.weights, space.sums[part], part); },
-      [&](int part) { Reduction(plan, space.sums, space.weights, call.grads).run(part); });
+      [&](int part) { space.workers[part].run(call, space.weights[part], space.sums[part], part); },
+      [&](int part) { Reduction(plan, space.sums, space.weights[part], call.grads).run(part); });
 }
 
 }  // namespace dpr::DPR_ISA

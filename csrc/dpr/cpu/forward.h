@@ -75,21 +75,22 @@ class ForwardWorker {
 };
 
 struct ForwardSpace {
-  Weights weights;
+  PerPart<WeightsFor<Pass::forward>> weights;
   PerPart<ForwardWorker> workers;
 
-  ForwardSpace(const Plan& plan, const Params& params, Arena& arena)
-      : weights(plan, params, Pass::forward, arena), workers(plan, arena) {}
+  ForwardSpace(const Plan& plan, Arena& arena)
+      : weights(plan, arena, plan.shares_weights()), workers(plan, arena) {}
 };
 
 inline void forward(const Forward& call, int threads, float* workspace) {
   const Plan plan(call.shape, threads);
   Arena arena(workspace);
-  const ForwardSpace space(plan, call.params, arena);
+  const ForwardSpace space(plan, arena);
   advise_huge_pages(token_span(plan, call.y, {0, plan.tokens()}));
   run_phases(
-      threads, plan.parts, [&](int part) { space.weights.fill(plan, call.params, Pass::forward, part); },
-      [&](int part) { space.workers[part].run(call, space.weights, part); });
+      threads, plan.parts,
+      [&](int part) { space.weights[part].fill(plan, call.params, Pass::forward, part); },
+      [&](int part) { space.workers[part].run(call, space.weights[part], part); });
 }
 
 }  // namespace dpr::DPR_ISA

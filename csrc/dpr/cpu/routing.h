@@ -18,7 +18,7 @@ struct Routing {
   float* by_token;  // [token][pattern_pitch]: products with the patterns, before they are transposed
   float* norms;     // [token]: |c|
   float* scales;    // [token]: 1 / max(|c|, eps)
-  float* cosines;   // [K][token_pitch]
+  float* cosines;   // [pattern_pitch][token_pitch]
   float* weights;   // [K][token_pitch]: pi
 
   Routing(const Plan& plan, Arena& arena)
@@ -51,7 +51,7 @@ struct Routing {
     multiply_add(tokens, plan.patterns, plan.context, {context, context_pitch, 1}, w.centroids_transposed,
                  clear_by_token(tokens));
     transpose_by_token(tokens, cosines);
-    softmax(plan.patterns, w.tau, tokens);
+    softmax(plan.patterns, w.tau(), tokens);
   }
 
   // out[row] = in[row] * (1 + gamma * pi @ basis), for one block of channels and `rows` tokens from `first`.

@@ -103,7 +103,7 @@ class Reduction {
     const Panels panels = sums_.basis;
     for_each_panel(matrix(grads_.basis, plan_.patterns, plan_.channels), panels, 0, 1,
                    [&](const View& view, float* strip) {
-                     scale(strip, view.rows * panels.row_step, w_.gamma);
+                     scale(strip, view.rows * panels.row_step, w_.gamma());
                      write(strip, panels.row_step, view);
                    });
   }

@@ -1,4 +1,4 @@
-// How a call is cut into parts (one a thread), tiles of tokens and blocks of channels.
+// How a call is cut into parts (usually one a thread), tiles of tokens and blocks of channels.
 //
 // Tokens are numbered across sequences, so short sequences waste nothing. A tile's x is staged in fp32 with
 // rows of zeros between sequences: convolutions then need no masks, and a NaN cannot cross over.
@@ -20,6 +20,8 @@ constexpr Index kTileTokens = 96;
 constexpr Index kWorkPerPart = 1 << 17;
 // Past this many tokens a part, its fp32 sums would start to lose digits: a thread then takes several parts.
 constexpr Index kTokensPerPart = 1 << 16;
+// Up to this many projection weights, packing a copy a thread beats fetching one from other cores' caches.
+constexpr Index kPrivateWeights = 1 << 16;
 
 // The taps of a convolution that can reach inside a sequence; the others only ever meet padding.
 struct Branch {
@@ -44,25 +46,27 @@ struct Plan : Shape {
     const Index work = tokens() * channels * (Index{branches} * context + patterns);
     parts = int(max_of<Index>(1, min_of<Index>(threads, min_of(work / kWorkPerPart, tokens() / kTileRows))));
     parts *= int(ceil_div(tokens(), parts * kTokensPerPart));
-    // Wide convolutions get long tiles, to keep the halo a small share.
-    tile_tokens = min_of(max_of(kTileTokens, 8 * reach), ceil_div<Index>(tokens(), parts));
+    // Long tiles where the weights outgrow L2, and for wide convolutions, to keep the halo a small share.
+    const Index wanted = max_of(shares_weights() ? 2 * kTileTokens : kTileTokens, 8 * reach);
+    tile_tokens = min_of(wanted, ceil_div<Index>(tokens(), parts));
   }
 
+  bool shares_weights() const { return Index{branches} * channels * context > kPrivateWeights; }
   Index blocks() const { return ceil_div<Index>(channels, kBlock); }
   Index block_width(Index block) const { return min_of(kBlock, channels - block * kBlock); }
   Index max_seen() const { return tile_tokens + 2 * reach; }
   Index max_slots() const { return max_seen() + (max_seen() / length + 3) * reach; }
 };
 
-// Room for one T a part, where T(plan, arena) lays out its buffers.
+// Room for one T a part, or for one that all share. T(plan, arena) lays out its buffers.
 template <class T>
 class PerPart {
  public:
-  PerPart(const Plan& plan, Arena& arena) : plan_(plan) {
+  PerPart(const Plan& plan, Arena& arena, bool shared = false) : plan_(plan) {
     Arena counter(nullptr);
     T(plan, counter);
-    step_ = counter.used();
-    data_ = arena.take(plan.parts * step_);
+    step_ = shared ? 0 : counter.used();
+    data_ = arena.take(counter.used() + (plan.parts - 1) * step_);
   }
 
   T operator[](int part) const {

@@ -69,9 +69,9 @@ struct Weights {
   Panels centroids_transposed;      // [d_c, K], normalised
   Panels scaled_basis;              // [K, d], times gamma
   Panels basis_transposed;          // [d, K], backward only
-  float tau, gamma;
+  float* scalars;                   // tau, gamma
 
-  Weights(const Plan& plan, const Params& params, Pass pass, Arena& arena)
+  Weights(const Plan& plan, Pass pass, Arena& arena)
       : channel_pitch(pitch_for(plan.channels)), context_pitch(whole_vectors(plan.context)) {
     for (int i = 0; i < plan.branches; ++i) {
       taps[i] = arena.take(plan.branch[i].taps * channel_pitch);
@@ -85,23 +85,26 @@ struct Weights {
     centroids_transposed = take_panels(arena, plan.context, plan.patterns);
     scaled_basis = take_panels(arena, plan.patterns, plan.channels);
     basis_transposed = take_panels(arena, plan.channels, plan.patterns);
-    tau = read_scalar(params.tau);
-    gamma = read_scalar(params.gamma);
+    scalars = arena.take(2);
   }
+
+  float tau() const { return scalars[0]; }
+  float gamma() const { return scalars[1]; }
 
   Filter filter(const Plan& plan, int i, Index block) const {
     return {taps[i] + block * kBlock, channel_pitch, plan.branch[i].taps, plan.branch[i].before};
   }
 
-  // Each part packs its share of the projection; the first and the last split the small parameters.
+  // Parts that share a copy each pack some of the projection; the first and the last pack the rest.
   void fill(const Plan& plan, const Params& params, Pass pass, int part) const {
+    const int parts = plan.shares_weights() ? plan.parts : 1;
+    part %= parts;
     for (int i = 0; i < plan.branches; ++i) {
       const View view = projection_view(plan, params.proj_weight, i);
-      pack(pass == Pass::forward ? transposed(view) : view, projection[i], (part + i) % plan.parts,
-           plan.parts);
+      pack(pass == Pass::forward ? transposed(view) : view, projection[i], (part + i) % parts, parts);
     }
     if (part == 0) fill_convolutions(plan, params);
-    if (part == plan.parts - 1) fill_routing(plan, params, pass);
+    if (part == parts - 1) fill_routing(plan, params, pass);
   }
 
  private:
@@ -115,6 +118,8 @@ struct Weights {
   }
 
   void fill_routing(const Plan& plan, const Params& params, Pass pass) const {
+    scalars[0] = read_scalar(params.tau);
+    scalars[1] = read_scalar(params.gamma);
     read(matrix(params.centroids, plan.patterns, plan.context), centroids, context_pitch);
     for (Index k = 0; k < plan.patterns; ++k) {
       float* row = centroids + k * context_pitch;
@@ -128,9 +133,14 @@ struct Weights {
     pack(basis, scaled_basis);
     for (Index c = 0; c < plan.channels; c += kLanes) {
       for (Index k = 0; k < plan.patterns; ++k)
-        store(scaled_basis.at(k, c), load(scaled_basis.at(k, c)) * gamma);
+        store(scaled_basis.at(k, c), load(scaled_basis.at(k, c)) * gamma());
     }
   }
+};
+
+template <Pass pass>
+struct WeightsFor : Weights {
+  WeightsFor(const Plan& plan, Arena& arena) : Weights(plan, pass, arena) {}
 };
 
 }  // namespace dpr::DPR_ISA
