@@ -1,0 +1,37 @@
+# Every target but `gpu` sets up .venv first.
+PYTHON ?= python3
+# The version that the docs' figures come from. `make test TORCH=torch` takes the newest.
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: demo test lint bench gpu build clean
+
+demo: build
+	$(BIN)/dpr demo
+
+test: lint build
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --dist worksteal
+
+lint: .venv/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+bench: build
+	$(BIN)/pytest benchmarks --benchmark-only --benchmark-columns=median,iqr,rounds
+
+# Installs nothing, so it needs no network.
+gpu:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu
+
+build: .venv/installed
+	$(BIN)/python -m csrc.build
+
+# With no compiler named, pip leaves the native modules to `build`, which compiles only what changed.
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	CXX=none $(BIN)/pip install --quiet --no-compile '$(TORCH)' --editable '.[test]'
+	touch $@
+
+clean:
+	rm -rf build dpr_kernels/*.so

@@ -1,0 +1,133 @@
+"""`make gpu`: builds in place, proves both GPU back ends, times them, and writes one results file.
+
+Each part is a process of its own, so one that fails, hangs or corrupts its CUDA context stops no other.
+"""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+ROOT = Path(__file__).resolve().parent.parent
+BACKENDS = ("triton", "cuda")
+TOTAL_SECONDS = 570
+_KEPT_CHARACTERS = 6000
+
+
+class Part(NamedTuple):
+    name: str
+    share: float  # of the time that is left when it starts, against the later parts' shares
+    command: list[str]
+    environment: dict[str, str] | None = None
+
+
+def python(*arguments: str) -> list[str]:
+    return [sys.executable, "-m", *arguments]
+
+
+def gpu_parts(capability: str) -> list[Part]:
+    """Correctness comes before speed."""
+    workers = str(min(os.cpu_count() or 1, 12))  # Triton compiles a kernel for each test's sizes
+    contract = python("pytest", "tests/contract", "-q", "--tb=short", "-n", workers, "-k")
+    # With the caching allocator, an overrun would land unnoticed in a neighbouring tensor.
+    exact_allocations = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    parts = [
+        Part("build", 12, python("csrc.build"), {"TORCH_CUDA_ARCH_LIST": capability}),
+        Part("check", 4, python("dpr", "info", "--check")),
+        # With CI set, a back end that is unavailable fails instead of skipping.
+        Part("contract cuda", 7, [*contract, "cuda and not reference"], {"CI": "true"}),
+        Part("contract triton", 14, [*contract, "triton"], {"CI": "true"}),
+    ]
+    for tool in ("memcheck", "racecheck"):
+        for backend in BACKENDS:
+            sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+            command = [*sanitizer, *python("benchmarks.exercise", backend)]
+            parts.append(Part(f"{tool} {backend}", 3, command, exact_allocations))
+    parts += [Part(f"training {backend}", 2, python("benchmarks.training", backend)) for backend in BACKENDS]
+    for label, dtype in (("half", []), ("float32", ["--dtype", "float32"])):
+        for backend, share in zip(BACKENDS, (7, 3), strict=True):  # the second reuses the compiled baselines
+            command = python("dpr", "bench", "--json", "--backend", backend, *dtype)
+            parts.append(Part(f"bench {label} {backend}", share, command))
+    return parts
+
+
+def _readable(text: str) -> Any:
+    """JSON as it is; else the last lines, without the paths of the machine that ran them."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        for path, name in ((ROOT, "."), (sys.prefix, "<python>"), (sys.base_prefix, "<python>")):
+            text = text.replace(f"{path}/", f"{name}/")
+        return text[-_KEPT_CHARACTERS:].splitlines()
+
+
+def run_part(part: Part, seconds: float) -> dict[str, Any]:
+    started = time.monotonic()
+    environment = os.environ | {"PYTHONUNBUFFERED": "1"} | (part.environment or {})
+    environment.pop("TRITON_INTERPRET", None)
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as out,
+        tempfile.TemporaryFile("w+", errors="replace") as err,
+    ):
+        try:
+            process = subprocess.Popen(
+                part.command, cwd=ROOT, env=environment, stdout=out, stderr=err, start_new_session=True
+            )
+        except OSError as error:
+            return {"status": "failed", "seconds": 0.0, "output": [], "errors": [str(error)]}
+        try:
+            status = "failed" if process.wait(seconds) else "passed"
+        except subprocess.TimeoutExpired:
+            status = "timed out"
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)  # its compilers and workers too
+                process.wait()
+        out.seek(0)
+        err.seek(0)
+        texts = {"output": _readable(out.read()), "errors": _readable(err.read())}
+    return {"status": status, "seconds": round(time.monotonic() - started, 1), **texts}
+
+
+def run_parts(parts: list[Part], seconds: float, machine: dict[str, str], path: Path) -> bool:
+    """Run every part within `seconds` in all, and say whether all passed. The file is kept up to date."""
+    deadline = time.monotonic() + seconds
+    results: dict[str, Any] = {}
+    for i, part in enumerate(parts):
+        # A part may overrun its share into half of what is set aside for the later ones.
+        later = sum(other.share for other in parts[i + 1 :])
+        allowed = (deadline - time.monotonic()) * (part.share + later / 2) / (part.share + later)
+        result = results[part.name] = run_part(part, allowed)
+        print(f"{part.name:24}{result['status']:11}{result['seconds']:6.1f} s", flush=True)
+        path.write_text(json.dumps({"machine": machine, "parts": results}, indent=1) + "\n")
+    return all(result["status"] == "passed" for result in results.values())
+
+
+def main() -> int:
+    import torch
+
+    from dpr.bench.machine import describe_machine
+
+    if not torch.cuda.is_available():
+        raise SystemExit(f"make gpu needs a GPU, and torch {torch.__version__} sees none.")
+    machine = describe_machine()
+    machine["driver"] = subprocess.getoutput("nvidia-smi --query-gpu=driver_version --format=csv,noheader")
+    machine["nvcc"] = subprocess.getoutput("nvcc --version").rpartition("\n")[2]
+    card = re.sub("[^a-z0-9]+", "-", torch.cuda.get_device_name().lower())
+    path = ROOT / f"benchmarks/results/gpu-{card}.json"
+    capability = "{}.{}".format(*torch.cuda.get_device_capability())
+    passed = run_parts(
+        gpu_parts(capability), float(os.environ.get("GPU_SECONDS", TOTAL_SECONDS)), machine, path
+    )
+    print(f"{'Everything passed' if passed else 'Some parts did not pass'}: see {path.relative_to(ROOT)}")
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

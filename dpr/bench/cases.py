@@ -1,0 +1,100 @@
+"""The calls that are timed, and what each must cost."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Case:
+    sequences: int
+    length: int
+    channels: int
+    kernels: tuple[int, ...] = (3, 7)
+    patterns: int = 8
+    dtype: str = "float32"  # of the activations; parameters are fp32, as under autocast
+    causal: bool = False
+
+    def __str__(self) -> str:
+        shape = f"{self.sequences} x {self.length} x {self.channels}"
+        return (
+            f"{shape}, kernels {self.kernels}, K = {self.patterns}, {self.dtype}" + self.causal * ", causal"
+        )
+
+    @property
+    def context(self) -> int:
+        return max(16, self.channels // 4)
+
+    def flops(self, backward: bool) -> int:
+        """Of the convolutions and products alone. Backward costs two for each; recomputing earns nothing."""
+        d, k, context = self.channels, self.patterns, self.context
+        forward = 2 * (d * sum(self.kernels) + len(self.kernels) * d * context + context * k + k * d + d)
+        return self.sequences * self.length * forward * (3 if backward else 1)
+
+    def bytes_moved(self, backward: bool) -> int:
+        """Forward reads x and writes y; backward reads x and dy, and writes dx."""
+        size = self.sequences * self.length * self.channels * getattr(torch, self.dtype).itemsize
+        return size * (5 if backward else 2)
+
+    def arguments(self, device: torch.device) -> dict[str, Any]:
+        """Seeded arguments for `fused_dpr`. gamma and the basis are of order 1, so that errors show."""
+        generator = torch.Generator().manual_seed(0)
+
+        def draw(*shape: int, scale: float = 1.0, dtype: torch.dtype = torch.float32) -> Tensor:
+            return (scale * torch.randn(shape, generator=generator)).to(device, dtype).requires_grad_()
+
+        d, features = self.channels, len(self.kernels) * self.channels
+        context = self.context
+        return {
+            "x": draw(self.sequences, self.length, d, dtype=getattr(torch, self.dtype)),
+            "conv_weights": [draw(d, 1, k, scale=k**-0.5) for k in self.kernels],
+            "conv_biases": [draw(d, scale=0.1) for _ in self.kernels],
+            "proj_weight": draw(context, features, scale=features**-0.5),
+            "proj_bias": draw(context, scale=0.1),
+            "centroids": draw(self.patterns, context),
+            "basis": draw(self.patterns, d),
+            "tau": torch.tensor(3.0, device=device, requires_grad=True),
+            "gamma": torch.tensor(0.8, device=device, requires_grad=True),
+            "causal": self.causal,
+        }
+
+
+def leaves(arguments: dict[str, Any]) -> dict[str, Tensor]:
+    """Every tensor among the arguments by name, x first."""
+    found = {}
+    for name, value in arguments.items():
+        if isinstance(value, list):
+            found |= {f"{name}[{i}]": tensor for i, tensor in enumerate(value)}
+        elif isinstance(value, Tensor):
+            found[name] = value
+    return found
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def half_dtype(gpu: torch.device) -> torch.dtype:
+    return torch.bfloat16 if torch.cuda.get_device_capability(gpu) >= (8, 0) else torch.float16
+
+
+def standard_cases(device: torch.device) -> list[Case]:
+    """The headline case comes first."""
+    if device.type == "cuda":
+        half = str(half_dtype(device)).removeprefix("torch.")
+        return [
+            Case(27584, 12, 256, dtype=half),  # DPRNet on Traffic: 32 windows of 862 channels
+            Case(27584, 12, 256),
+            Case(224, 12, 256, dtype=half),
+            Case(32, 192, 512, dtype=half),
+        ]
+    return [
+        Case(224, 12, 256),  # DPRNet on ETT: 32 windows of 7 channels
+        Case(7, 12, 256),
+        Case(224, 12, 256, (1,)),
+        Case(32, 192, 512),
+        Case(32, 192, 64),
+        Case(2568, 12, 128, (1,)),
+    ]

@@ -1,0 +1,152 @@
+"""One case, measured: each contender is checked, and then all are timed in turns."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpr.bench.baselines import FORMS, conv1d_form
+from dpr.bench.cases import Case, leaves
+from dpr.bench.timing import median_seconds
+from dpr.bench.verify import verify
+from dpr_kernels import backend_for, backends, cpu_peak_flops, fused_dpr
+
+Op = Callable[..., Tensor]
+PASSES = ("forward", "forward + backward")
+_COPY_BYTES = 512 << 20
+
+
+@dataclass(frozen=True)
+class Ceiling:
+    """What bounds the op: multiply-adds on a CPU, memory on a GPU."""
+
+    name: str
+    unit: str  # "FLOP/s" or "B/s"
+    rate: float
+
+
+@dataclass(frozen=True)
+class Row:
+    contender: str
+    fused: bool
+    milliseconds: dict[str, float]  # by pass
+    speed_up: dict[str, float]  # over the best of PyTorch's forms
+    ceiling_share: dict[str, float] | None
+    saved_for_backward: float  # besides x and the weights, as a multiple of x
+    error: float  # the worst among y and the gradients
+
+
+@dataclass(frozen=True)
+class Result:
+    case: Case
+    ceiling: Ceiling | None
+    rows: list[Row]
+
+
+def measure_ceiling(device: torch.device) -> Ceiling | None:
+    if device.type == "cuda":
+        source, target = torch.empty((2, _COPY_BYTES), dtype=torch.uint8, device=device)
+        seconds = median_seconds({"copy": lambda: target.copy_(source)}, device, 0.2)["copy"]
+        return Ceiling("copy bandwidth", "B/s", 2 * _COPY_BYTES / seconds)
+    return Ceiling("FMA peak", "FLOP/s", cpu_peak_flops()) if backends()["cpu"] else None
+
+
+def autocast(dtype: torch.dtype, device: torch.device) -> contextlib.AbstractContextManager:
+    # No cache of cast weights: they may change between calls.
+    return torch.autocast(device.type, dtype, enabled=dtype is not torch.float32, cache_enabled=False)
+
+
+def _autocasting(op: Op, x: Tensor) -> Op:
+    return op if x.dtype is torch.float32 else autocast(x.dtype, x.device)(op)  # type: ignore[operator]
+
+
+def _contenders(arguments: dict[str, Any], names: Sequence[str], compiled: bool) -> Iterator[tuple[str, Op]]:
+    """`fused_dpr` on each named back end, then PyTorch's forms."""
+    x = arguments["x"]
+    for backend in names:
+        op = functools.partial(fused_dpr, backend=backend)
+        yield f"fused_dpr ({backend_for(**arguments, backend=backend)})", _autocasting(op, x)
+    yield "eager, Conv1d", _autocasting(conv1d_form, x)
+    if compiled:
+        torch.compiler.reset()  # past eight shapes, a function would silently run uncompiled
+        for name, form in FORMS.items():
+            yield f"compiled, {name}", _autocasting(torch.compile(form, fullgraph=True, dynamic=False), x)
+
+
+def _is_fused(label: str) -> bool:
+    return label.startswith("fused_dpr")
+
+
+def checked_contenders(
+    arguments: dict[str, Any], names: Sequence[str], compiled: bool
+) -> tuple[dict[str, Op], dict[str, float]]:
+    """The contenders by label, and each one's worst error. Raises if one is wrong."""
+    ops = dict(_contenders(arguments, names, compiled))
+    # PyTorch's forms need only show that they compute the same op; cuDNN, for one, rounds fp32 to TF32.
+    errors = {
+        label: verify(label, op, arguments, arguments["x"].dtype if _is_fused(label) else torch.bfloat16)
+        for label, op in ops.items()
+    }
+    return ops, errors
+
+
+def timed_call(op: Op, arguments: dict[str, Any], backward: bool) -> Callable[[], object]:
+    """The forward pass is inference, so call it with gradients off."""
+    if not backward:
+        return functools.partial(op, **arguments)
+    inputs, dy = list(leaves(arguments).values()), torch.ones_like(arguments["x"])
+    return lambda: torch.autograd.grad(op(**arguments), inputs, dy)
+
+
+def _saved_for_backward(op: Op, arguments: dict[str, Any]) -> float:
+    saved = {}
+
+    def record(tensor: Tensor) -> Tensor:
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
+        op(**arguments)
+    for tensor in leaves(arguments).values():
+        saved.pop(tensor.untyped_storage().data_ptr(), None)
+    return sum(saved.values()) / arguments["x"].nbytes
+
+
+def measure(
+    case: Case,
+    device: torch.device,
+    ceiling: Ceiling | None,
+    names: Sequence[str] = ("auto",),
+    compiled: bool = True,
+    seconds: float = 3.0,
+) -> Result:
+    arguments = case.arguments(device)
+    ops, errors = checked_contenders(arguments, names, compiled)
+    fused = set(filter(_is_fused, ops))
+
+    times, least = {}, {}
+    for backward, name in zip((False, True), PASSES, strict=True):
+        calls = {label: timed_call(op, arguments, backward) for label, op in ops.items()}
+        with torch.set_grad_enabled(backward):
+            times[name] = median_seconds(calls, device, seconds)
+        if ceiling:
+            least[name] = (case.bytes_moved if ceiling.unit == "B/s" else case.flops)(backward) / ceiling.rate
+    best = {name: min(t for label, t in times[name].items() if label not in fused) for name in PASSES}
+
+    rows = [
+        Row(
+            contender=label,
+            fused=label in fused,
+            milliseconds={name: 1e3 * times[name][label] for name in PASSES},
+            speed_up={name: best[name] / times[name][label] for name in PASSES},
+            ceiling_share={name: least[name] / times[name][label] for name in least} or None,
+            saved_for_backward=_saved_for_backward(op, arguments),
+            error=errors[label],
+        )
+        for label, op in ops.items()
+    ]
+    return Result(case, ceiling, rows)

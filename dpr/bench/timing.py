@@ -1,0 +1,51 @@
+"""Times contenders in turns, so that a change in the machine's state meets them all alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+_TURNS = 10
+_WARM_UP_CALLS = 3
+_FLUSH_BYTES = 256 << 20  # several times any GPU's L2
+
+
+def _cpu_timer(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def _gpu_timer(device: torch.device) -> Callable[[Callable[[], object]], float]:
+    flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=device)
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+
+    def timer(call: Callable[[], object]) -> float:
+        flush.zero_()
+        start.record()
+        call()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3
+
+    return timer
+
+
+def median_seconds(
+    calls: Mapping[str, Callable[[], object]], device: torch.device, seconds: float
+) -> dict[str, float]:
+    """Each call's median time. They share about `seconds`, and each runs at least twice a turn."""
+    timer = _gpu_timer(device) if device.type == "cuda" else _cpu_timer
+    for call in calls.values():
+        for _ in range(_WARM_UP_CALLS):
+            timer(call)
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(_TURNS):
+        for name, call in calls.items():
+            deadline = time.perf_counter() + seconds / (_TURNS * len(calls))
+            timer(call)  # meets the caches as another contender left them
+            samples[name].append(timer(call))
+            while time.perf_counter() < deadline:
+                samples[name].append(timer(call))
+    return {name: statistics.median(times) for name, times in samples.items()}

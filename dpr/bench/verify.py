@@ -1,0 +1,64 @@
+"""Checks an implementation's output and every gradient against the fp64 reference."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpr.bench.cases import leaves
+from dpr_kernels import fused_dpr
+
+# Relative L2 error of (the output, each gradient).
+TOLERANCES = {torch.float32: (1e-5, 1e-4), torch.float16: (2e-3, 1e-2), torch.bfloat16: (1e-2, 5e-2)}
+_CHUNK_ELEMENTS = 1 << 22  # the reference takes whole sequences in chunks, to bound its memory
+
+
+class WrongAnswerError(RuntimeError):
+    pass
+
+
+def _results(op: Callable[..., Tensor], arguments: dict[str, Any], dy: Tensor | None) -> dict[str, Tensor]:
+    y, inputs = op(**arguments), leaves(arguments)
+    gradients = torch.autograd.grad(y, list(inputs.values()), _incoming(y) if dy is None else dy.to(y))
+    return {"y": y.detach()} | {f"grad {name}": g for name, g in zip(inputs, gradients, strict=True)}
+
+
+def _incoming(y: Tensor) -> Tensor:
+    # A squared loss: under random gradients tau's would be a sum that cancels, with no stable relative error.
+    return y.detach() / 16
+
+
+def _double(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_double(tensor) for tensor in value]
+    return value.detach().double().requires_grad_() if isinstance(value, Tensor) else value
+
+
+def errors(op: Callable[..., Tensor], arguments: dict[str, Any]) -> dict[str, float]:
+    """The relative L2 error of y and of each gradient."""
+    actual = _results(op, arguments, None)
+    x, dy = arguments["x"], _incoming(actual["y"])
+    exact = {name: _double(value) for name, value in arguments.items() if name != "x"}
+    step = max(1, _CHUNK_ELEMENTS // x[0].numel())
+    chunks = [
+        _results(fused_dpr, {**exact, "x": _double(piece), "backend": "reference"}, dy_piece)
+        for piece, dy_piece in zip(x.split(step), dy.split(step), strict=True)
+    ]
+    found = {}
+    for name, value in actual.items():
+        pieces = [chunk[name] for chunk in chunks]
+        expected = torch.cat(pieces) if name in ("y", "grad x") else torch.stack(pieces).sum(0)
+        difference = (value - expected).norm()
+        found[name] = 0.0 if difference == 0 else float(difference / expected.norm())
+    return found
+
+
+def verify(label: str, op: Callable[..., Tensor], arguments: dict[str, Any], dtype: torch.dtype) -> float:
+    """Return the worst relative error, or raise if any is past the tolerance for `dtype`."""
+    found = errors(op, arguments)
+    for name, error in found.items():
+        tolerance = TOLERANCES[dtype][name != "y"]
+        if not error <= tolerance:
+            raise WrongAnswerError(f"{label} is wrong: {name} is off by {error:.1e}, past {tolerance:.0e}")
+    return max(found.values())

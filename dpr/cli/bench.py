@@ -1,0 +1,96 @@
+"""Time fused_dpr against eager and compiled PyTorch.
+
+Every contender's answer is checked first, and they take turns. torch.compile needs about a minute for each
+new shape; --no-compile leaves it out.
+"""
+
+import argparse
+import dataclasses
+import json
+import math
+import re
+
+from dpr.cli import note
+
+# Past these, PyTorch's forms and the fp64 check run out of memory or compile for hours.
+_MAX_ELEMENTS, _MAX_CHANNELS, _MAX_TAPS, _MAX_COUNT = 1 << 28, 16384, 256, 1024
+
+
+def _sizes(text: str) -> tuple[int, ...]:
+    pieces = re.split(r"\s*[x,]\s*", text.strip())
+    if not all(piece.isdecimal() and int(piece) > 0 for piece in pieces):
+        raise argparse.ArgumentTypeError(f"{text!r} should be positive whole numbers, joined by x or commas")
+    return tuple(map(int, pieces))
+
+
+def _limit(text: str, what: str, size: int, most: int) -> None:
+    if size > most:
+        raise argparse.ArgumentTypeError(f"{text!r} is past the limit of {most:,} {what}".rstrip())
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    shape = _sizes(text)
+    if len(shape) != 3:
+        raise argparse.ArgumentTypeError(f"{text!r} should be three sizes, as in 224x12x256")
+    _limit(text, "elements", math.prod(shape), _MAX_ELEMENTS)
+    _limit(text, "channels", shape[2], _MAX_CHANNELS)
+    return shape
+
+
+def _kernels(text: str) -> tuple[int, ...]:
+    _limit(text, "taps in all", sum(_sizes(text)), _MAX_TAPS)
+    return _sizes(text)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} should be a positive whole number")
+    _limit(text, "", int(text), _MAX_COUNT)
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--shape", type=_shape, action="append", metavar="NxLxD", help="may be repeated")
+    which.add_argument("--all", action="store_true", help="every standard case, not just the headline one")
+    parser.add_argument("--kernels", type=_kernels, metavar="K1,K2", help="convolution widths (default 3,7)")
+    parser.add_argument("--patterns", type=_count, metavar="K", help="default 8")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="of the activations")
+    parser.add_argument("--causal", action="store_true", default=None)
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: a GPU where there is one")
+    parser.add_argument("--backend", action="append", help="fused_dpr's; may be repeated (default auto)")
+    parser.add_argument("--threads", type=_count, help="default: torch's")
+    parser.add_argument("--no-compile", action="store_true", help="compare with eager PyTorch alone")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
+
+
+def run(args: argparse.Namespace) -> int:
+    import torch
+
+    from dpr.bench.cases import Case, default_device, standard_cases
+    from dpr.bench.compare import measure, measure_ceiling
+    from dpr.bench.machine import describe_machine
+    from dpr.bench.report import table
+
+    if args.device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device cuda was given, but torch sees no GPU")
+    device = torch.device(args.device) if args.device else default_device()
+    if args.threads:
+        torch.set_num_threads(args.threads)
+    if args.shape:
+        cases = [Case(*shape) for shape in args.shape]
+    else:
+        cases = standard_cases(device)[: None if args.all else 1]
+    options = {name: getattr(args, name) for name in ("kernels", "patterns", "dtype", "causal")}
+    changes = {name: value for name, value in options.items() if value is not None}
+
+    ceiling, results = measure_ceiling(device), []
+    for case in dict.fromkeys(dataclasses.replace(case, **changes) for case in cases):
+        note(f"{'Checking' if args.no_compile else 'Compiling, checking'} and timing {case} ...")
+        results.append(measure(case, device, ceiling, args.backend or ["auto"], not args.no_compile))
+        if not args.json:
+            print(table(results[-1]), end="\n\n", flush=True)
+    if args.json:
+        report = {"machine": describe_machine(), "results": [dataclasses.asdict(r) for r in results]}
+        print(json.dumps(report, indent=1))
+    return 0
