@@ -208,6 +208,15 @@ def test_zero_parameters(emulate, name, index):
     emulate(Gpu(), check_zero_parameter, name, index)
 
 
+def check_one_context_feature():
+    # Every cosine is 1 or -1, and tau's gradient is what is left when large terms have cancelled.
+    assert_right(only_training(make_call((3, 5, 20), (3,), context=1, biases=False), "x", "tau"), "cuda")
+
+
+def test_one_context_feature(emulate):
+    emulate(Gpu(), check_one_context_feature)
+
+
 def errors_with_tf32():
     call = make_call(*SMALL)
     torch.backends.cuda.matmul.fp32_precision = "tf32"

@@ -121,16 +121,19 @@ __global__ void __launch_bounds__(kThreads, 3) routing_kernel(const __grid_const
 
     PerPattern dcos{};  // holds dpi at first
     if (call.drouting) dcos = load_patterns(plan, call.drouting, top);
-    float mean[2] = {}, radial[2] = {};
+    float mean[2] = {}, mean_cosine[2] = {}, radial[2] = {};
     for_patterns(plan, [&](int half, int i) {
       dgamma += pi.at(half, i) * q.at(half, i);
       dcos.at(half, i) += gamma * q.at(half, i);
       mean[half] += pi.at(half, i) * dcos.at(half, i);
+      mean_cosine[half] += pi.at(half, i) * router.cosine.at(half, i);
     });
     for (float& m : mean) m = quad_sum(m);
+    for (float& m : mean_cosine) m = quad_sum(m);
     for_patterns(plan, [&](int half, int i) {
       const float dlogit = pi.at(half, i) * (dcos.at(half, i) - mean[half]);
-      dtau += dlogit * router.cosine.at(half, i);
+      // A token's dlogits sum to zero, so centring changes nothing but their rounding errors' weight.
+      dtau += dlogit * (router.cosine.at(half, i) - mean_cosine[half]);
       dcos.at(half, i) = tau * dlogit;
       radial[half] += dcos.at(half, i) * router.cosine.at(half, i);
     });

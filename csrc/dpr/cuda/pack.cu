@@ -16,7 +16,7 @@ constexpr int kPackThreads = 256, kPackWarps = kPackThreads / 32;
 
 struct PackShared {
   float bias_parts[kPackWarps];
-  float inverse_norms[kMaxPatterns];
+  float norms[kMaxPatterns];
 };
 
 struct PackArgs {
@@ -81,7 +81,7 @@ DPR_DEVICE void pack_bias(const Plan& plan, const Params& params, int feature, f
   plan.at<float>(plan.bias)[feature] = sum;
 }
 
-// `matrix` is [K, columns], and scale(k) multiplies its row k. The result is [fragment of columns]
+// `matrix` is [K, columns], and scale(value, k) rescales its row k. The result is [fragment of columns]
 // [fragment of patterns][lane][2], with the patterns as the product's width (`onto`) or as its depth.
 template <class Scale>
 DPR_DEVICE void pack_patterns(const Plan& plan, Buffer buffer, bool onto, const Array& matrix, int columns,
@@ -90,7 +90,8 @@ DPR_DEVICE void pack_patterns(const Plan& plan, Buffer buffer, bool onto, const 
     const int across = i / 8 % 8, depth = i % 8, frag = i / 64;
     const int k = frag % plan.pattern_frags * 8 + (onto ? across : depth);
     const int column = Strip::column_of(frag / plan.pattern_frags, onto ? depth : across);
-    return k < plan.shape.patterns && column < columns ? scale(k) * element(matrix, k * columns + column) : 0;
+    if (k >= plan.shape.patterns || column >= columns) return 0.0f;
+    return scale(element(matrix, k * columns + column), k);
   });
 }
 
@@ -103,19 +104,19 @@ __global__ void __launch_bounds__(kPackThreads) pack_kernel(const __grid_constan
   pack_taps(plan, params);
   const int block = blockIdx.x;
   if (plan.bias && block < plan.padded_context()) pack_bias(plan, params, block, shared.bias_parts);
-  const float gamma = element(params.gamma, 0);
-  pack_patterns(plan, plan.onto_basis, true, params.basis, s.channels, [](int) { return 1.0f; });
-  pack_patterns(plan, plan.from_basis, false, params.basis, s.channels, [&](int) { return gamma; });
+  auto times_gamma = [gamma = element(params.gamma, 0)](float v, int) { return gamma * v; };
+  pack_patterns(plan, plan.onto_basis, true, params.basis, s.channels, [](float v, int) { return v; });
+  pack_patterns(plan, plan.from_basis, false, params.basis, s.channels, times_gamma);
 
   if (block * kPackThreads >= plan.padded_context() * plan.padded_patterns()) return;
   for (int k = warp(); k < s.patterns; k += kPackWarps) {
     const float norm = row_norm(params.centroids, k, s.context);
-    if (lane() == 0) shared.inverse_norms[k] = 1.0f / fmaxf(norm, kNormEps);
+    if (lane() == 0) shared.norms[k] = fmaxf(norm, kNormEps);
   }
   __syncthreads();
-  auto inverse_norm = [&](int k) { return shared.inverse_norms[k]; };
-  pack_patterns(plan, plan.onto_centroids, true, params.centroids, s.context, inverse_norm);
-  pack_patterns(plan, plan.from_centroids, false, params.centroids, s.context, inverse_norm);
+  auto unit = [&](float v, int k) { return v / shared.norms[k]; };
+  pack_patterns(plan, plan.onto_centroids, true, params.centroids, s.context, unit);
+  pack_patterns(plan, plan.from_centroids, false, params.centroids, s.context, unit);
 }
 
 void run_pack(const Params& params, const Plan& plan, cudaStream_t stream) {
