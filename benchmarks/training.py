@@ -3,6 +3,7 @@
 import argparse
 import json
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -27,7 +28,7 @@ def windows(batch: int, channels: int, device: torch.device) -> tuple[Tensor, Te
     return series[:, :LOOKBACK], series[:, LOOKBACK:]
 
 
-def trainer(data: tuple[Tensor, Tensor], dtype: torch.dtype, **options: object) -> Callable[[], Tensor]:
+def trainer(data: tuple[Tensor, Tensor], dtype: torch.dtype, **options: Any) -> Callable[[], Tensor]:
     """A function that takes one step and returns its loss."""
     inputs, targets = data
     torch.manual_seed(0)

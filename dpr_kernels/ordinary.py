@@ -17,7 +17,7 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _REMEMBERED = 1024
 
 
-def bytes_spanned(tensor: Tensor) -> int:
+def bytes_spanned(tensor: Any) -> int:
     """How much storage a tensor's offset, shape and strides reach over."""
     if tensor.is_contiguous():
         return tensor.storage_offset() * tensor.itemsize + tensor.nbytes

@@ -63,7 +63,7 @@ class Case:
 
 def leaves(arguments: dict[str, Any]) -> dict[str, Tensor]:
     """Every tensor among the arguments by name, x first."""
-    found = {}
+    found: dict[str, Tensor] = {}
     for name, value in arguments.items():
         if isinstance(value, list):
             found |= {f"{name}[{i}]": tensor for i, tensor in enumerate(value)}
