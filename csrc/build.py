@@ -47,7 +47,8 @@ class Plan:
         writer.rule("link", "$line $in -o $out")
 
     def add(self, rule: str, output: str, inputs: list[str], line: list[str], pool: str | None = None) -> str:
-        self.writer.build(output, rule, inputs, variables={"line": ninja.escape(shlex.join(line))}, pool=pool)
+        variables = {"line": ninja.escape(shlex.join(line))}
+        self.writer.build([output], rule, inputs, variables=variables, pool=pool)
         return output
 
 
@@ -143,7 +144,8 @@ def build(targets: dict[str, Path], scratch: Path) -> None:
         folder = scratch / module
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "build.ninja").open("w") as file:
-            PLANNERS[module](Plan(ninja.Writer(file)), target.name)
+            writer = ninja.Writer(file)  # type: ignore[arg-type]  # its stub wrongly asks for a str
+            PLANNERS[module](Plan(writer), target.name)
         jobs = ["-j", os.environ["MAX_JOBS"]] if os.environ.get("MAX_JOBS") else []
         if subprocess.run([str(Path(ninja.BIN_DIR) / "ninja"), "-C", str(folder), *jobs]).returncode:
             advice = f" {CUDA_OPT_OUT}" if module == "dpr_kernels._cuda" else ""
