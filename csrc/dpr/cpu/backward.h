@@ -158,7 +158,8 @@ class BackwardWorker {
       if (call.dx || wants_taps)
         project_back(tile.seen.size(), width, w.projection[i].from(0, channel), dx.slice(n, products));
       if (wants_taps) {
-        correlate(tile, width, plan_.branch[i], x_.block(b), dz_, sums.taps[i] + channel, w.channel_pitch);
+        correlate(tile, width, plan_.branch[i], x_.block(b), dz_, block_, sums.taps[i] + channel,
+                  w.channel_pitch);
       }
       if (call.dx) convolve<kBlockPitch>(tile, width, filter.reversed(), dz_, dx_, dx_);
     }
@@ -182,7 +183,7 @@ class BackwardWorker {
   float* dpatterns_;  // [pattern_pitch][token_pitch]
   float* drouting_;   // [K][token_pitch]
   float* radial_;     // [token]: the part of dc along c, which the normalisation takes out
-  float* block_;      // [token][kBlockPitch]: dm, later one branch's z
+  float* block_;      // [token][kBlockPitch]: dm, later one branch's z, then its taps' gradient
   float* dz_;         // [slot][kBlockPitch]
   float* dx_;         // [own token][kBlockPitch]
 };

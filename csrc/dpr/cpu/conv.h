@@ -58,8 +58,10 @@ template <Index StartPitch>
 }
 
 // The taps' gradient: dtaps[j] += the sum over the tile's own tokens t of dz[t] * x[t + j - before].
+// The tile is summed apart, in `partial` ([taps][kBlockPitch]): many tiny additions to dtaps would drift.
 [[gnu::noinline]] inline void correlate(const Tile tile, Index width, const Branch branch, const float* x,
-                                        const float* dz, float* dtaps, Index pitch) {
+                                        const float* dz, float* partial, float* dtaps, Index pitch) {
+  zero(partial, branch.taps * kBlockPitch);
   for_each_column(tile, [&](Index, Index slot, auto height) DPR_LAMBDA {
     constexpr int kRows = height, kChains = ceil_div(kRows, 3);
     for (Index c = 0; c < width; c += kLanes) {
@@ -73,10 +75,14 @@ template <Index StartPitch>
           sum[r % kChains] = r < kChains ? product : sum[r % kChains] + product;
         }
         DPR_UNROLL for (int i = 1; i < kChains; ++i) sum[0] += sum[i];
-        add_to(dtaps + j * pitch + c, sum[0]);
+        add_to(partial + j * kBlockPitch + c, sum[0]);
       }
     }
   });
+  for (Index j = 0; j < branch.taps; ++j) {
+    for (Index c = 0; c < width; c += kLanes)
+      add_to(dtaps + j * pitch + c, load(partial + j * kBlockPitch + c));
+  }
 }
 
 }  // namespace dpr::DPR_ISA
