@@ -1,0 +1,103 @@
+"""The far ends of what the CPU kernels do by hand: conversions, the GELU, and the split into parts."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from dpr_kernels import fused_dpr
+from tests.dpr_calls import HALF_TYPES, assert_close, assert_right, exact, make_call, only_training, run
+
+pytestmark = pytest.mark.usefixtures("each_instruction_set", "nan_filled")
+
+
+def every_value(dtype):
+    return torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+
+
+def assert_same_bits(actual, expected):
+    """Any NaN will do for a NaN."""
+    numbers = ~expected.isnan()
+    assert torch.equal(~actual.isnan(), numbers)
+    assert torch.equal(actual[numbers].view(torch.int16), expected[numbers].view(torch.int16))
+
+
+def pointwise(x, basis, gamma):
+    """x * (1 + gamma * basis): with one pattern the routing is exactly 1."""
+    channels = x.shape[-1]
+    zeros = [torch.zeros(channels, 1, 1)], None, torch.zeros(1, channels), None
+    return fused_dpr(x, *zeros, torch.ones(1, 1), basis.view(1, channels), 1.0, gamma, backend="cpu")
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
+def test_every_half_value_survives_zero_gamma(dtype):
+    x = every_value(dtype).view(-1, 32)
+    # An inf or a NaN makes its token's routing NaN, as in the reference.
+    expected = torch.where(x.isfinite().all(-1, keepdim=True), x, torch.nan)
+    assert torch.equal(expected.isfinite(), x.isfinite())
+    assert_same_bits(pointwise(x, torch.ones(32), 0.0), expected)
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
+def test_every_half_value_is_read_exactly(dtype):
+    # In the basis, infinities and NaNs stay in their own channel.
+    basis = every_value(dtype)
+    for gamma in (1.0, 2.0**24, 2.0**-24):
+        y = pointwise(torch.ones(1, len(basis)), basis, gamma)
+        torch.testing.assert_close(y[0], 1 + gamma * basis.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
+def test_every_half_value_is_rounded_as_torch_does(dtype):
+    # Gains that give ties, near ties, denormals, overflow, and the non-finite.
+    eps = torch.finfo(dtype).eps
+    near_one = [1 + eps / 2, 1 + eps / 2 + 2**-23, 1 + eps / 2 - 2**-23, 1 - eps / 4]
+    basis = torch.tensor([*near_one, 1.5, -0.5, 0.75, 1 / 3, 2**-10, 2, 1e3, 0, math.inf, math.nan]) - 1
+    values = every_value(dtype)
+    x = values[values.isfinite(), None].repeat(1, len(basis))
+    assert_same_bits(pointwise(x, basis, 1.0), (x.float() * (1 + basis)).to(dtype))
+
+
+def erfc_gelu(h):
+    """torch's own computes 1 + erf, which has no digits left in the tail, even in fp64."""
+    return 0.5 * h * torch.erfc(-h / math.sqrt(2))
+
+
+@pytest.mark.parametrize("centre", [-4.0, -5.5, -7.0, -7.75])  # at the last, |c| is under the eps
+def test_routing_in_the_tail_of_the_gelu(centre, monkeypatch):
+    call = make_call((3, 7, 20), (3,), return_routing=True)
+    with torch.no_grad():
+        call["proj_weight"] *= 0.1
+        call["proj_bias"].fill_(centre)
+    actual = run(call, "cpu")
+    monkeypatch.setattr(F, "gelu", erfc_gelu)
+    assert_close(actual, exact(call))
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_more_than_65536_tokens_a_thread(threads, set_threads):
+    set_threads(threads)
+    assert_right(make_call((3, 22_003 * threads, 3), (2,), 3, 2), "cpu")
+
+
+def test_long_sums_of_equal_terms_do_not_drift(set_threads):
+    # Equal terms round the same way each time, and short sequences make the most additions.
+    set_threads(1)
+    call = only_training(make_call((21_845, 3, 16), (3,), 16, 4), "conv_weights[0]", "proj_weight", "basis")
+    call["x"] = call["x"][0, 0].expand_as(call["x"])
+
+    def around(op):
+        return lambda **call: op(**call).sum()
+
+    assert_right(call, "cpu", around=around)
+
+
+def test_more_threads_than_tokens(set_threads):
+    # Enough work for three parts, so that most of the team has none.
+    call = make_call((2, 19, 130), (3, 7), 48)
+    expected = exact(call)
+    set_threads(40)
+    actual = run(call, "cpu")
+    set_threads(1)
+    assert_close(actual, expected)
