@@ -12,7 +12,7 @@ def needs_plain_pytorch() -> bool:
     return (
         torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-        or torch.compiler.is_exporting()
+        or torch.compiler._is_exporting_flag  # torch 2.11's is_exporting() is true under torch.compile too
         or torch.jit.is_tracing()
     )
 

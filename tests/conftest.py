@@ -30,3 +30,21 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker("huge"):
                 item.add_marker(pytest.mark.skip(reason="slow and large: pass --huge"))
+
+
+@pytest.fixture
+def nan_filled():
+    """New buffers hold NaN, so an element that a kernel does not write fails the comparison."""
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("warn")
+    assert torch.empty_like(torch.zeros(3)).isnan().all()
+    yield
+    torch.set_deterministic_debug_mode(before)
+
+
+@pytest.fixture
+def set_threads():
+    """`torch.set_num_threads`, undone after the test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -111,7 +111,7 @@ class Layer(torch.nn.Module):
         self.options = call | {"backend": backend}
 
     def forward(self, x):
-        return fused_dpr(x, self.weights, self.biases, *self.others, **self.options)
+        return fused_dpr(x, self.weights, self.biases, *list(self.others), **self.options)
 
 
 def eager(x, conv_weights, conv_biases, proj_weight, proj_bias, centroids, basis, tau, gamma, **options):

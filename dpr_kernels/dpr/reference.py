@@ -20,6 +20,13 @@ def _depthwise_conv(x: Tensor, weight: Tensor, causal: bool) -> Tensor:
     return z
 
 
+def _gelu(h: Tensor) -> Tensor:
+    if torch.jit.is_tracing():  # the ONNX exporter that builds on it has no erfc
+        return F.gelu(h)
+    # F.gelu's 1 + erf loses every digit for h under -5, and the normalisation would magnify that.
+    return 0.5 * h * torch.erfc(h * -(0.5**0.5))
+
+
 def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager:
     device = x.device.type
     if device != "meta" and torch.is_autocast_enabled(device):
@@ -36,7 +43,7 @@ def reference(x: Tensor, params: Params[Tensor], causal: bool, top_k: int | None
         if params.conv_biases:
             branches = [z + bias.to(dtype) for z, bias in zip(branches, params.conv_biases, strict=True)]
         proj_bias = None if params.proj_bias is None else params.proj_bias.to(dtype)
-        context = F.gelu(F.linear(torch.cat(branches, -1), params.proj_weight.to(dtype), proj_bias))
+        context = _gelu(F.linear(torch.cat(branches, -1), params.proj_weight.to(dtype), proj_bias))
 
         centroids = F.normalize(params.centroids.to(dtype), dim=-1, eps=NORM_EPS)
         cosines = F.linear(F.normalize(context, dim=-1, eps=NORM_EPS), centroids)

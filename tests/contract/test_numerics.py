@@ -114,3 +114,12 @@ def test_repeated_runs_are_bitwise_equal(build, set_threads):
     first = run(call, build.name)
     for _ in range(1 if build.interpreted else 4):
         assert_identical(run(call, build.name), first)
+
+
+@pytest.mark.parametrize("centre", [-4.0, -5.5, -7.0, -7.75])  # at the last, |c| is under the eps
+def test_routing_in_the_tail_of_the_gelu(build, centre):
+    call = build.call((3, 7, 20), (3,), return_routing=True)
+    with torch.no_grad():
+        call["proj_weight"] *= 0.1
+        call["proj_bias"].fill_(centre)
+    assert_close(run(call, build.name), exact(call))

@@ -8,7 +8,6 @@ import pytest
 
 import dpr_kernels
 from csrc import build
-from tests.contract.conftest import nan_filled, set_threads  # noqa: F401
 
 STATUS = dpr_kernels.backends()["cpu"]
 

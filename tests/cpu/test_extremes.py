@@ -4,7 +4,6 @@ import math
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from dpr_kernels import fused_dpr
 from tests.dpr_calls import HALF_TYPES, assert_close, assert_right, exact, make_call, only_training, run
@@ -57,22 +56,6 @@ def test_every_half_value_is_rounded_as_torch_does(dtype):
     values = every_value(dtype)
     x = values[values.isfinite(), None].repeat(1, len(basis))
     assert_same_bits(pointwise(x, basis, 1.0), (x.float() * (1 + basis)).to(dtype))
-
-
-def erfc_gelu(h):
-    """torch's own computes 1 + erf, which has no digits left in the tail, even in fp64."""
-    return 0.5 * h * torch.erfc(-h / math.sqrt(2))
-
-
-@pytest.mark.parametrize("centre", [-4.0, -5.5, -7.0, -7.75])  # at the last, |c| is under the eps
-def test_routing_in_the_tail_of_the_gelu(centre, monkeypatch):
-    call = make_call((3, 7, 20), (3,), return_routing=True)
-    with torch.no_grad():
-        call["proj_weight"] *= 0.1
-        call["proj_bias"].fill_(centre)
-    actual = run(call, "cpu")
-    monkeypatch.setattr(F, "gelu", erfc_gelu)
-    assert_close(actual, exact(call))
 
 
 @pytest.mark.parametrize("threads", [1, 2])
