@@ -10,7 +10,7 @@ demo: build
 	$(BIN)/dpr demo
 
 test: lint build
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --dist worksteal
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check
