@@ -14,4 +14,4 @@ from dpr.models.dprnet import DPRNet
 MODELS: dict[str, Callable[..., nn.Module]] = {"dprnet": DPRNet}
 
 # Where `Forecaster` departs from a model's own defaults, which are its paper's. See benchmarks/recipe.py.
-FIT_OPTIONS: dict[str, dict[str, Any]] = {"dprnet": {"d_model": 64, "dropout": 0.0}}
+FIT_OPTIONS: dict[str, dict[str, Any]] = {"dprnet": {"d_model": 64}}

@@ -41,7 +41,8 @@ class DPRNet(nn.Module):
         num_blocks: the depth of the stack.
         expansion: the MLP's hidden size, as a multiple of `d_model`.
         dropout: after the embedding and after each MLP's GELU.
-        residual: a block returns z + DPR(LN(z)), as in the paper, or else DPR(LN(z)), as in its code.
+        residual: a block returns z + DPR(LN(z)), as in the paper. The default is DPR(LN(z)), as in its
+            authors' code, which did better on validation data.
         use_dpr: False leaves the DPR layers out and changes nothing else.
         backend: as for `fused_dpr`.
         layer_options: passed to each `DPR`, such as `num_patterns`, `kernel_sizes`, `tau` and `gamma`.
@@ -59,7 +60,7 @@ class DPRNet(nn.Module):
         stride: int = 8,
         expansion: int = 2,
         dropout: float = 0.1,
-        residual: bool = True,
+        residual: bool = False,
         use_dpr: bool = True,
         backend: str = "auto",
         **layer_options: Any,
