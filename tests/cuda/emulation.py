@@ -29,7 +29,7 @@ SANITIZE = "-fsanitize=address,alignment -fno-sanitize-recover --param=asan-stac
 SANITIZER_OPTIONS = "detect_leaks=0:malloc_fill_byte=255:max_malloc_fill_size=1073741824"
 # What a block may ask for, from the CUDA programming guide's table of technical specifications.
 SHARED_KB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
-RISING, FALLING, SHUFFLED = 0, 1, 2
+NOT_RUN, RISING, FALLING, SHUFFLED = -1, 0, 1, 2
 STREAM = 0x5EED
 
 

@@ -14,6 +14,7 @@ from dpr_kernels import fused_dpr
 from tests.contract.layouts import LAYOUTS, with_incoming
 from tests.cuda.emulation import (
     FALLING,
+    NOT_RUN,
     RISING,
     SHARED_KB,
     SHUFFLED,
@@ -248,6 +249,16 @@ def check_launches(dtype, shared_limit):
 @each_dtype
 def test_launches_are_few_on_the_current_stream_and_fit_every_gpu(emulate, dtype):
     emulate(Gpu(), check_launches, dtype, 1024 * min(SHARED_KB.values()))
+
+
+def weight_gradient_blocks(tiles):
+    run(only_training(make_call((tiles, 64, 1), (3,), 1, 1, dtype=F16), "proj_weight"), "cuda")
+    return take_launches()[-2].blocks
+
+
+@pytest.mark.parametrize(("tiles", "blocks"), [(2, 1), (512, 2), (513, 3)])
+def test_no_tensor_core_sum_grows_long_enough_to_drift(emulate, tiles, blocks):
+    assert emulate(Gpu(90, NOT_RUN, 1), weight_gradient_blocks, tiles) == blocks
 
 
 def check_failed_launch():

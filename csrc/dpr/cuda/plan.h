@@ -26,6 +26,8 @@ constexpr int kTapRows = kMaxWidth + kSpareTaps;
 // A block of the weight gradient: 8 channels a warp, and lags enough for 112 sums a thread.
 constexpr int kLagChannels = 8 * kWarps;
 constexpr int kLagsInBlock = 7;
+// Tensor cores truncate, so a running sum shrinks by up to 2^-24 a step. This many tiles keep that near 1e-4.
+constexpr int kMaxTilesInRange = 256;
 
 // An array in the workspace, by its offset in bytes.
 struct Buffer {
@@ -150,8 +152,9 @@ inline Plan make_plan(const Backward& call, int multiprocessors, bool exact) {
   if (weights || biases) {
     plan.lags = weights ? plan.span : 0;
     // Two blocks an SM, unless that leaves them too few tiles to pay for writing their sums.
-    const int resident = max_of(2 * multiprocessors / plan.lag_blocks_in_range(), 1);
-    plan.lag_ranges = int(min_of<int64_t>(resident, ceil_div<int64_t>(plan.tiles(), 2)));
+    const int resident = 2 * multiprocessors / plan.lag_blocks_in_range();
+    auto ranges_of = [&](int tiles) { return int(ceil_div<int64_t>(plan.tiles(), tiles)); };
+    plan.lag_ranges = max_of(min_of(resident, ranges_of(2)), ranges_of(kMaxTilesInRange));
     plan.lag_sums = plan.reserve(int64_t{4} * plan.lag_ranges * plan.lag_sums_size());
   }
   return plan;

@@ -220,6 +220,7 @@ const char* run(const Launch& launch, void (*body)(void*, void*), void* args) {
     return "more shared memory than the kernel asked to be allowed";
   }
   shim_launches[shim_launch_count++ % 16] = launch;
+  if (shim_settings.order < 0) return nullptr;
   current = {launch, body, args};
   gridDim.x = launch.blocks;
   fault = nullptr;

@@ -24,7 +24,7 @@ struct Launch {
 struct Settings {
   int capability;    // 75 has fewer instructions
   int shared_limit;  // bytes that a block may ask for
-  int order;         // of blocks, warps and lanes: 0 rising, 1 falling, else the seed of a random one
+  int order;         // of blocks, warps and lanes: 0 rising, 1 falling, more a shuffle's seed, -1 no run
 };
 extern "C" Settings shim_settings;
 
