@@ -27,6 +27,7 @@ from dpr.training import Recipe, seeded, train
 RESULTS = Path(__file__).parent / "results" / "recipe.jsonl"
 HORIZONS = {"national_illness": 24, "COVID19": 7, "Sunspots": 12, "NABCPU": 24, "VIX": 96, "ETTh1": 96}
 
+# The paper's block and initial values, narrow and without dropout. `Forecaster` uses "no-residual+dropout".
 BASE_MODEL = {"d_model": 64, "dropout": 0.0, "residual": True, "gamma": 0.0, "tau": 1.0}
 BASE_RECIPE = {"learning_rate": 1e-3, "averaging": 0.995, "patience": 3}
 VARIANTS: dict[str, dict[str, Any]] = {
@@ -34,11 +35,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "no-residual": {"residual": False},
     "warm-start": {"gamma": 0.1, "tau": 2.0},
     "rate-4e-3": {"learning_rate": 4e-3},
-    "width-32": {"d_model": 32},
     "width-128": {"d_model": 128},
     "dropout": {"dropout": 0.1},
-    "no-averaging": {"averaging": 0.0},
-    "patience-6": {"patience": 6},
     "no-dpr": {"use_dpr": False},
 }
 
@@ -93,7 +91,7 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path, help="holds ETTh1.csv and the others")
     parser.add_argument("--sets", nargs="*", choices=HORIZONS, default=list(HORIZONS))
     parser.add_argument("--variants", nargs="*", default=list(VARIANTS), help="names, or several joined by +")
-    parser.add_argument("--seeds", nargs="*", type=int, default=[0, 1])
+    parser.add_argument("--seeds", nargs="*", type=int, default=[0])
     args = parser.parse_args()
     torch.set_num_threads(1)
     done = {(record["set"], record["variant"], record["seed"]) for record in finished()}

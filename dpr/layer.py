@@ -68,12 +68,9 @@ class DPR(nn.Module):
         self.gamma = parameter(1)
         self.reset_parameters()
         # The op's own checks refuse a bad option now, rather than at the first call.
-        backend_for(
-            torch.empty(1, d_model, device="meta", dtype=dtype),
-            *[[p.to("meta") for p in group] for group in (self.conv_weights, self.conv_biases)],
-            *[p.to("meta") for p in self._operands()[2:]],
-            **self._options(),
-        )
+        weights, _, *rest = self._operands()
+        shapes: list[Any] = [[w.to("meta") for w in weights], None, *(p.to("meta") for p in rest)]
+        backend_for(torch.empty(1, d_model, device="meta", dtype=dtype), *shapes, **self._options())
 
     def reset_parameters(self) -> None:
         for weight in self.conv_weights:
@@ -87,7 +84,8 @@ class DPR(nn.Module):
 
     def forward(self, x: Tensor, return_routing: bool = False) -> Any:
         """Return y, or y and each token's routing weights [..., L, K]."""
-        return fused_dpr(x, *self._operands(), return_routing=return_routing, **self._options())
+        options: dict[str, Any] = {**self._options(), "return_routing": return_routing}
+        return fused_dpr(x, *self._operands(), **options)
 
     def modulation(self, x: Tensor) -> Tensor:
         """Return gamma * m, the relative change that the layer makes to each element of x."""
