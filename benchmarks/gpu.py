@@ -18,6 +18,7 @@ ROOT = Path(__file__).resolve().parent.parent
 BACKENDS = ("triton", "cuda")
 TOTAL_SECONDS = 570
 _KEPT_CHARACTERS = 6000
+_HUGE_TESTS_BYTES = 64 << 30  # both tests past 2^31 elements at once, beside the other workers
 
 
 class Part(NamedTuple):
@@ -31,22 +32,23 @@ def python(*arguments: str) -> list[str]:
     return [sys.executable, "-m", *arguments]
 
 
-def gpu_parts(capability: str) -> list[Part]:
+def gpu_parts(capability: str, huge: bool = False) -> list[Part]:
     """Correctness comes before speed."""
     workers = str(min(os.cpu_count() or 1, 12))  # Triton compiles a kernel for each test's sizes
-    contract = python("pytest", "tests/contract", "-q", "--tb=short", "-n", workers, "-k")
+    contract = python("pytest", "tests/contract", "-q", "--tb=short", "-n", workers, *["--huge"] * huge, "-k")
     # With the caching allocator, an overrun would land unnoticed in a neighbouring tensor.
     exact_allocations = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     parts = [
-        Part("build", 12, python("csrc.build"), {"TORCH_CUDA_ARCH_LIST": capability}),
+        Part("build", 12, python("csrc.build", "cuda"), {"TORCH_CUDA_ARCH_LIST": capability}),
         Part("check", 4, python("dpr", "info", "--check")),
         # With CI set, a back end that is unavailable fails instead of skipping.
-        Part("contract cuda", 7, [*contract, "cuda and not reference"], {"CI": "true"}),
+        Part("contract cuda", 7, [*contract, "cuda and not triton"], {"CI": "true"}),
         Part("contract triton", 14, [*contract, "triton"], {"CI": "true"}),
     ]
-    for tool in ("memcheck", "racecheck"):
+    # Libraries probe the driver with calls that may fail, and every launch is checked anyway.
+    for tool, options in (("memcheck", ["--report-api-errors", "no"]), ("racecheck", [])):
         for backend in BACKENDS:
-            sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+            sanitizer = ["compute-sanitizer", "--tool", tool, *options, "--error-exitcode", "1"]
             command = [*sanitizer, *python("benchmarks.exercise", backend)]
             parts.append(Part(f"{tool} {backend}", 3, command, exact_allocations))
     parts += [Part(f"training {backend}", 2, python("benchmarks.training", backend)) for backend in BACKENDS]
@@ -122,9 +124,8 @@ def main() -> int:
     card = re.sub("[^a-z0-9]+", "-", torch.cuda.get_device_name().lower())
     path = ROOT / f"benchmarks/results/gpu-{card}.json"
     capability = "{}.{}".format(*torch.cuda.get_device_capability())
-    passed = run_parts(
-        gpu_parts(capability), float(os.environ.get("GPU_SECONDS", TOTAL_SECONDS)), machine, path
-    )
+    parts = gpu_parts(capability, torch.cuda.get_device_properties().total_memory >= _HUGE_TESTS_BYTES)
+    passed = run_parts(parts, float(os.environ.get("GPU_SECONDS", TOTAL_SECONDS)), machine, path)
     print(f"{'Everything passed' if passed else 'Some parts did not pass'}: see {path.relative_to(ROOT)}")
     return 0 if passed else 1
 
