@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import pytest
@@ -7,6 +8,8 @@ from hypothesis import HealthCheck, settings
 # Triton reads this when it is imported. With no GPU, the real kernels run in its interpreter.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
+    importlib.import_module("tests.triton_backend.interpreter").skip_idle_work()
 
 # Every run draws the same examples, and none depends on the machine's speed.
 settings.register_profile(

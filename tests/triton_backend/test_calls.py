@@ -68,6 +68,17 @@ def test_fp16_gradients_keep_their_accuracy_at_any_loss_scale(scale):
     assert_close(run(call, "triton", scaled(fused_dpr)), exact(call, scaled(fused_dpr)), 5e-3)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_accuracy_with_the_digits_of_tensor_cores(package, monkeypatch, dtype):
+    if package.limits.INTERPRETED:
+        from tests.triton_backend.interpreter import round_as_a_gpu
+
+        round_as_a_gpu(monkeypatch)
+        monkeypatch.setattr(package, "refusal", lambda *_: None)  # of bf16
+    call = make_call((6, 12, 40), (2, 3), 24, dtype=dtype, param_dtype=torch.float32, device=DEVICE)
+    assert_right(call, "triton")
+
+
 def test_norms_below_the_eps_match_normalize():
     call = make_call((3, 5, 16), (2,), biases=False, device=DEVICE)
     with torch.no_grad():
