@@ -37,7 +37,7 @@ def describe(kernel):
         cubin.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
         usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    ptx = kernel.asm["ptx"]
+    ptx, ttgir = kernel.asm["ptx"], kernel.asm["ttgir"]
     return {
         "hash": kernel.hash,
         "shared": kernel.metadata.shared,
@@ -46,6 +46,9 @@ def describe(kernel):
         "products": sorted(set(re.findall(r"mma\S*\.f32\.(bf16|tf32)", ptx))),
         "precisions": sorted(set(re.findall(r"inputPrecision = (\w+)", kernel.asm["ttir"]))),
         "dots": kernel.asm["ttir"].count("tt.dot "),
+        "dots_from_zero": len(re.findall(r"tt\.dot \S+ \S+ %cst", kernel.asm["ttir"])),
+        "wgmma_warps": sorted(set(re.findall(r"versionMajor = 3.*warpsPerCTA = \[(.*?)\]", ttgir))),
+        "registers_in_flight": len(re.findall(r"isAsync = true} : tensor<.*\n(?!.*pendings = 0)", ttgir)),
         "wide_loads": len(re.findall(r"ld\.global\S*\.v4\.b32|cp\.async\.c[ag].*, 0x10,", ptx)),
         "short_loads": len(re.findall(r"ld\.global\S*\.b16", ptx)),
         "atomics": len(re.findall(r"\b(?:atom|red)\.", ptx)),

@@ -23,6 +23,7 @@ WHOLE_CALLS = {f"bf16 on sm_{arch}": {"arch": arch} for arch in SHARED_LIMIT} | 
 SMALL = {"arch": 90, "widths": (2,), "context": 16, "biases": False, "routing": True}
 OTHER_CALLS = {
     "tf32": SMALL | {"shape": (3, 5, 16), "dtype": "float32", "tf32": True},
+    "short tiles": SMALL | {"shape": (3, 5, 16), "widths": (3,), "patterns": 20, "only": KERNELS[2:]},
     "gamma alone": {"arch": 90, "wanted": [10]},
 }
 for sequences, length in BATCHES:
@@ -73,6 +74,18 @@ def test_plain_tf32_only_where_allowed(compiled):
         assert compiled["fp32 on sm_86"][name]["precisions"] == ["tf32x3"], name
         assert "tf32" in compiled["tf32"][name]["precisions"], name
     assert "tf32x3" in compiled["tf32"]["forward_kernel"]["precisions"]  # the routing keeps fp32's accuracy
+
+
+def test_tensor_cores_keep_no_tf32_sum_over_the_tokens(compiled):
+    kernel = compiled["tf32"]["correlation_kernel"]
+    assert kernel["dots_from_zero"] == kernel["dots"] == 1
+
+
+def test_sm_90_avoids_what_compilers_have_got_wrong(compiled):
+    for name, kernel in compiled["short tiles"].items():
+        assert kernel["wgmma_warps"] == ["4, 1"], name
+    # Before CUDA 13.3, ptxas may reuse the registers that an unfinished wgmma reads.
+    assert not any(kernel["registers_in_flight"] for call in compiled.values() for kernel in call.values())
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "sliced", "transposed"])

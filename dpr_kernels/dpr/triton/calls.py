@@ -17,7 +17,7 @@ from dpr_kernels.dpr.triton.routing_gradients import SUM_COLUMNS
 from dpr_kernels.dpr.triton.tiles import PACK
 from dpr_kernels.modes import tf32_allowed
 
-# Programs that hold partial sums, for each multiprocessor: about as many as can be resident at once.
+# Programs that hold partial sums, for each multiprocessor: once or twice as many as can be resident.
 _ROUTERS_EACH = 4
 _CORRELATORS_EACH = 2
 _SHORTEST_SPLIT = 256  # tokens; a shorter one would cost more to add up than to compute

@@ -88,7 +88,13 @@ def correlate(
         tokens = tile * plan.correlate.tokens + tl.arange(0, plan.correlate.tokens)
         window = _load_window(work.dpreact, tokens, columns, count, length, plan)
         values = load_tokens(x, tokens, 0, tokens < count, channels, plan.channels, plan.x_layout)
-        total = dot(tl.trans(window), rounded(values, plan.precision), total, plan.precision)
+        values = rounded(values, plan.precision)
+        if plan.precision == "tf32":
+            # Tensor cores truncate their running sum, so a long one shrinks. bf16 is too coarse to show
+            # that, and tf32x3 adds outside them already. A plain + would be folded back into the dot.
+            total = tl.fma(dot(tl.trans(window), values, None, plan.precision), 1.0, total)
+        else:
+            total = dot(tl.trans(window), values, total, plan.precision)
     target = work.correlation + split * (plan.window * plan.channels)
     store_matrix(target, columns, channels, plan.window, plan.channels, total)
 

@@ -62,25 +62,29 @@ def _tiles(channels: int, context: int, patterns: int, window: int, light: bool)
     """Tiles that keep within a thread's 255 registers and the 99 KB of shared memory of the smallest card.
 
     Only the two plain products are pipelined: elsewhere each tap's load would need buffers of its own.
+    On sm_90 four warps share 64 rows of a product, so only tiles of 128 rows get eight: Triton would split
+    or duplicate a shorter one, and has a record of miscompiling that. Under 64 rows it uses plain `mma`.
     """
+    rows = _fit(window, 128)
+    warps = 8 if rows == 128 else 4
     if patterns > MIN_TILE:  # several [tokens, K] tiles are live at once, so these are short
         return {
             "forward": Tile(32, 16, _fit(context, 64), warps=8, stages=1),
             "routing": Tile(1024 // patterns, _fit(channels, 32), 16, warps=4, stages=1),
-            "correlate": Tile(32, _fit(channels, 64), _fit(window, 128), warps=8, stages=3),
-            "dx": Tile(64, _fit(channels, 32), _fit(window, 32), warps=8, stages=3),
+            "correlate": Tile(32, _fit(channels, 64), rows, warps, stages=3),
+            "dx": Tile(64, _fit(channels, 32), _fit(window, 32), warps=4, stages=3),
         }
     if light:
         return {
             "forward": Tile(64, _fit(channels, 32), _fit(context, 64), warps=4, stages=1),
             "routing": Tile(64, _fit(channels, 128), _fit(context, 32), warps=4, stages=1),
-            "correlate": Tile(32, _fit(channels, 128), _fit(window, 128), warps=8, stages=4),
+            "correlate": Tile(32, _fit(channels, 128), rows, warps, stages=4),
             "dx": Tile(128, _fit(channels, 64), _fit(window, 32), warps=8, stages=4),
         }
     return {
         "forward": Tile(64, 16, _fit(context, 64), warps=4, stages=1),
         "routing": Tile(64, _fit(channels, 32), _fit(context, 32), warps=4, stages=1),
-        "correlate": Tile(32, _fit(channels, 64), _fit(window, 128), warps=8, stages=3),
+        "correlate": Tile(32, _fit(channels, 64), rows, warps, stages=3),
         "dx": Tile(128, _fit(channels, 64), _fit(window, 32), warps=8, stages=3),
     }
 
