@@ -84,3 +84,11 @@ def test_more_threads_than_tokens(set_threads):
     actual = run(call, "cpu")
     set_threads(1)
     assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("trained", [None, "x", "conv_weights[0]", "conv_biases[0]", "proj_weight"])
+@pytest.mark.parametrize(("shape", "width"), [((13, 7, 141), 1), ((91, 1, 141), 4)])
+def test_a_convolution_that_folds_into_the_projection(shape, width, trained, set_threads):
+    set_threads(2)
+    call = make_call(shape, (width,), 71, 5)
+    assert_right(only_training(call, trained) if trained else call, "cpu")

@@ -19,6 +19,7 @@ SHAPES = {
     "three vectors in all": ((5, 4, 48), (9,), 35, 67),
     "sequences across tiles": ((2, 131, 20), (2, 7), 19, 3),
     "pointwise": ((67, 3, 30), (1,), 16, 8),
+    "pointwise, past a panel": ((9, 3, 64 + 30), (1,), 64 + 17, 8),
 }
 
 

@@ -10,6 +10,7 @@
 // its own tokens to the parameter gradients. No tile waits for another.
 #pragma once
 
+#include "dpr/cpu/folding.h"
 #include "dpr/cpu/routing.h"
 #include "dpr/cpu/sums.h"
 
@@ -62,6 +63,7 @@ class BackwardWorker {
       through_activation(tile, w, sums);
       for (Index b = 0; b < plan_.blocks(); ++b) through_block(tile, b, w, sums, call);
     });
+    if (plan_.folds() && Sums::needs_projection(plan_, grads)) unfold(plan_, w, sums);
   }
 
  private:
@@ -147,16 +149,28 @@ class BackwardWorker {
     for (int i = 0; i < plan_.branches; ++i) {
       const Index n = b * plan_.branches + i, products = plan_.blocks() * plan_.branches;
       const Filter filter = w.filter(plan_, i, b);
-      const bool wants_taps = call.grads.conv_weight[i].data;
-      if (call.grads.proj_weight.data) {
-        convolve<0>(tile, width, filter, x_.block(b), w.conv_bias[i] + channel, block_);
+      if (Sums::needs_projection(plan_, call.grads)) {
+        float* z = plan_.folds() ? x_.block(b) : block_;
+        if (!plan_.folds()) convolve<0>(tile, width, filter, x_.block(b), w.conv_bias[i] + channel, block_);
         const Prefetcher ahead =
             prefetch_during(plan_.context, width, own, next_x.slice(n, products), next_dy.slice(n, products));
         multiply_add(plan_.context, width, own, {dh_ + first * pitch, 1, pitch},
-                     Panels::row_major(block_, kBlockPitch), sums.projection[i].from(0, channel), ahead);
+                     Panels::row_major(z, kBlockPitch), sums.projection[i].from(0, channel), ahead);
       }
-      if (call.dx || wants_taps)
-        project_back(tile.seen.size(), width, w.projection[i].from(0, channel), dx.slice(n, products));
+      auto project_back = [&](auto sink) {
+        product_with_dh(tile.seen.size(), width, w.projection[i].from(0, channel), dx.slice(n, products),
+                        sink);
+      };
+      if (plan_.folds()) {
+        if (!call.dx) return;
+        project_back([to = dx_, tap = filter.taps](Index t, Index c, Vec dz)
+                         DPR_LAMBDA { add_to(to + t * kBlockPitch + c, dz * load(tap + c)); });
+        break;
+      }
+      const bool wants_taps = call.grads.conv_weight[i].data;
+      if (!call.dx && !wants_taps) continue;
+      project_back([to = dz_, offsets = slots_.from(0)](Index t, Index c, Vec dz)
+                       DPR_LAMBDA { store(to + offsets[t] + c, dz); });
       if (wants_taps) {
         correlate(tile, width, plan_.branch[i], x_.block(b), dz_, block_, sums.taps[i] + channel,
                   w.channel_pitch);
@@ -167,12 +181,11 @@ class BackwardWorker {
     write(dx_, kBlockPitch, {{call.dx, plan_.dtype}, start, own, width, plan_.channels});
   }
 
-  [[gnu::noinline]] void project_back(Index seen, Index width, Panels projection, Span dx) const {
-    gemm(
-        seen, width, plan_.context, {dh_, routing_.context_pitch, 1}, projection,
-        [dz = dz_, offsets = slots_.from(0)](Index t, Index c, Vec v)
-            DPR_LAMBDA { store(dz + offsets[t] + c, v); },
-        prefetch_during(seen, width, plan_.context, dx));
+  template <class Sink>
+  [[gnu::noinline]] void product_with_dh(Index seen, Index width, Panels projection, Span dx,
+                                         Sink sink) const {
+    gemm(seen, width, plan_.context, {dh_, routing_.context_pitch, 1}, projection, sink,
+         prefetch_during(seen, width, plan_.context, dx));
   }
 
   const Plan& plan_;
@@ -206,7 +219,7 @@ inline void backward(const Backward& call, int threads, float* workspace) {
       threads, plan.parts,
       [&](int part) {
         space.weights[part].fill(plan, call.params, Pass::backward, part);
-        space.sums[part].clear(call.grads);
+        space.sums[part].clear(plan, call.grads);
       },
       [&](int part) { space.workers[part].run(call, space.weights[part], space.sums[part], part); },
       [&](int part) { Reduction(plan, space.sums, space.weights[part], call.grads).run(part); });

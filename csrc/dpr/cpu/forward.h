@@ -2,6 +2,7 @@
 // it is in cache, so x is read from memory once and z never exists beyond one block of channels.
 #pragma once
 
+#include "dpr/cpu/folding.h"
 #include "dpr/cpu/routing.h"
 
 namespace dpr::DPR_ISA {
@@ -42,12 +43,15 @@ class ForwardWorker {
     for (Index b = 0; b < plan_.blocks(); ++b) {
       const Index width = plan_.block_width(b);
       for (int i = 0; i < plan_.branches; ++i) {
-        convolve<0>(tile, width, w.filter(plan_, i, b), x_.block(b), w.conv_bias[i] + b * kBlock, block_);
+        const float* z = plan_.folds() ? x_.block(b) : block_;
+        if (!plan_.folds()) {
+          convolve<0>(tile, width, w.filter(plan_, i, b), x_.block(b), w.conv_bias[i] + b * kBlock, block_);
+        }
         const Index n = b * plan_.branches + i;
         const Prefetcher ahead =
             prefetch_during(tokens, plan_.context, width, y.slice(n, products), next_x.slice(n, products));
-        multiply_add(tokens, plan_.context, width, {block_, kBlockPitch, 1},
-                     w.projection[i].from(b * kBlock, 0), h, ahead);
+        multiply_add(tokens, plan_.context, width, {z, kBlockPitch, 1}, w.projection[i].from(b * kBlock, 0),
+                     h, ahead);
       }
     }
   }
@@ -89,7 +93,10 @@ inline void forward(const Forward& call, int threads, float* workspace) {
   advise_huge_pages(token_span(plan, call.y, {0, plan.tokens()}));
   run_phases(
       threads, plan.parts,
-      [&](int part) { space.weights[part].fill(plan, call.params, Pass::forward, part); },
+      [&](int part) {
+        space.weights[part].fill(plan, call.params, Pass::forward, part);
+        if (plan.folds()) fold(plan, space.weights[part]);
+      },
       [&](int part) { space.workers[part].run(call, space.weights[part], part); });
 }
 

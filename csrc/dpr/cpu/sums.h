@@ -34,8 +34,12 @@ struct Sums {
     end = arena.take(0);
   }
 
-  void clear(const Params& grads) const {
-    float* start = grads.proj_weight.data ? projection[0].data : small;
+  static bool needs_projection(const Plan& plan, const Params& grads) {
+    return grads.proj_weight.data || (plan.folds() && grads.conv_weight[0].data);
+  }
+
+  void clear(const Plan& plan, const Params& grads) const {
+    float* start = needs_projection(plan, grads) ? projection[0].data : small;
     zero(start, end - start);
   }
 };

@@ -52,6 +52,8 @@ struct Plan : Shape {
   }
 
   bool shares_weights() const { return Index{branches} * channels * context > kPrivateWeights; }
+  // See folding.h. Beside a large projection, the convolution costs too little to matter.
+  bool folds() const { return branches == 1 && reach == 0 && !shares_weights(); }
   Index blocks() const { return ceil_div<Index>(channels, kBlock); }
   Index block_width(Index block) const { return min_of(kBlock, channels - block * kBlock); }
   Index max_seen() const { return tile_tokens + 2 * reach; }
