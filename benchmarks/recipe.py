@@ -29,7 +29,7 @@ HORIZONS = {"national_illness": 24, "COVID19": 7, "Sunspots": 12, "NABCPU": 24, 
 
 # The paper's block and initial values, narrow and without dropout. `Forecaster` uses "no-residual+dropout".
 BASE_MODEL: dict[str, Any] = {"d_model": 64, "dropout": 0.0, "residual": True, "gamma": 0.0, "tau": 1.0}
-BASE_RECIPE = {"learning_rate": 1e-3, "averaging": 0.995, "patience": 3}
+BASE_RECIPE: dict[str, Any] = {"learning_rate": 1e-3, "averaging": 0.995, "patience": 3}
 VARIANTS: dict[str, dict[str, Any]] = {
     "base": {},
     "no-residual": {"residual": False},
