@@ -38,6 +38,7 @@ ARCHITECTURE_NAMES = {
     "Blackwell": "10.0 12.0",
 }
 CUDA_OPT_OUT = "Set DPR_BUILD_CUDA=0 to install without the cuda back end."
+NATIVE_OPT_OUT = "Set CXX=none to install without the native back ends."
 
 
 class Plan:
@@ -81,10 +82,10 @@ def _plan_cpu(plan: Plan, output: str) -> None:
 
 
 def find_nvcc() -> str | None:
-    """In CUDA_HOME, on the PATH, or where the toolkit installs itself."""
-    home = os.environ.get("CUDA_HOME")
-    candidates = [f"{home}/bin/nvcc"] if home else []
-    return next(filter(None, map(shutil.which, [*candidates, "nvcc", "/usr/local/cuda/bin/nvcc"])), None)
+    """In CUDA_HOME or on the PATH; with no CUDA_HOME, also where the toolkit installs itself."""
+    if home := os.environ.get("CUDA_HOME"):
+        return shutil.which(f"{home}/bin/nvcc") or shutil.which("nvcc")
+    return shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
 
 
 def cuda_architectures(nvcc: str) -> list[int]:
@@ -152,8 +153,8 @@ def build(targets: dict[str, Path], scratch: Path) -> None:
             PLANNERS[module](Plan(writer), target.name)
         jobs = ["-j", os.environ["MAX_JOBS"]] if os.environ.get("MAX_JOBS") else []
         if subprocess.run([str(Path(ninja.BIN_DIR) / "ninja"), "-C", str(folder), *jobs]).returncode:
-            advice = f" {CUDA_OPT_OUT}" if module == "dpr_kernels._cuda" else ""
-            raise SystemExit(f"{module} failed to build; the compiler's message is above.{advice}")
+            advice = CUDA_OPT_OUT if module == "dpr_kernels._cuda" else NATIVE_OPT_OUT
+            raise SystemExit(f"{module} failed to build; the compiler's message is above. {advice}")
         target.parent.mkdir(parents=True, exist_ok=True)
         target.unlink(missing_ok=True)  # writing into a loaded module would crash the processes using it
         shutil.copy(folder / target.name, target)

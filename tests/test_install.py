@@ -1,9 +1,10 @@
-"""What `pip` does with no compiler, and with one that fails."""
+"""What `pip` does with no compiler, with one that fails, and with an earlier build's leftovers."""
 
 import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import zipfile
 from email import message_from_bytes
 
@@ -32,7 +33,14 @@ def build_wheel(tmp_path, pytestconfig):
     environment |= {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
     options = ["--no-build-isolation", "--no-deps", "--no-index", "--no-cache-dir", "--wheel-dir", tmp_path]
     command = [sys.executable, "-m", "pip", "wheel", *options, source]
-    return lambda: subprocess.run(command, env=environment, capture_output=True, text=True)
+
+    def build(compiler=None):
+        if compiler:
+            (tmp_path / "bin/c++").write_text(f"#!/bin/sh\n{compiler}\n")
+            (tmp_path / "bin/c++").chmod(0o755)
+        return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+    return build
 
 
 RUN_ON_THE_REFERENCE = """
@@ -71,11 +79,22 @@ def test_with_no_compiler_the_wheel_runs_on_the_reference(build_wheel, tmp_path)
 
 @pytest.mark.skipif(sys.platform == "win32", reason="nothing is compiled on Windows")
 def test_a_compiler_that_fails_stops_the_install(build_wheel, tmp_path):
-    compiler = tmp_path / "bin/c++"
-    compiler.write_text("#!/bin/sh\necho 'this compiler is broken' >&2\nexit 1\n")
-    compiler.chmod(0o755)
-    result = build_wheel()
+    result = build_wheel(compiler="echo 'this compiler is broken' >&2; exit 1")
     assert result.returncode != 0
     assert "this compiler is broken" in result.stderr
     assert "dpr_kernels._cpu failed to build" in result.stderr
+    assert "CXX=none" in result.stderr
     assert not list(tmp_path.glob("*.whl"))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="nothing is compiled on Windows")
+def test_a_module_from_an_earlier_build_stays_out_of_the_wheel(build_wheel, tmp_path):
+    suffix = sysconfig.get_config_var("EXT_SUFFIX")
+    built = tmp_path / f"source/build/lib.{sysconfig.get_platform()}-{sys.implementation.cache_tag}"
+    (built / "dpr_kernels").mkdir(parents=True)
+    (built / f"dpr_kernels/_cuda{suffix}").touch()
+    result = build_wheel(compiler='for output; do :; done; : > "$output"')  # writes its last argument
+    assert result.returncode == 0, result.stderr
+    assert (built / f"dpr_kernels/_cpu{suffix}").exists()
+    with zipfile.ZipFile(*tmp_path.glob("*.whl")) as wheel:
+        assert [name for name in wheel.namelist() if name.endswith(suffix)] == [f"dpr_kernels/_cpu{suffix}"]
