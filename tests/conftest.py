@@ -24,9 +24,11 @@ settings.load_profile("seeded")
 
 pytest.register_assert_rewrite("tests.dpr_calls", "tests.ridge.problems")
 
+collect_ignore = ["release"]  # `make release` and `make sanitize` name its files
+
 
 def pytest_addoption(parser):
-    parser.addoption("--huge", action="store_true", help="also run the tests past 2^31 elements")
+    parser.addoption("--huge", action="store_true", help="also run the tests that take minutes or 20 GB")
 
 
 def pytest_collection_modifyitems(config, items):

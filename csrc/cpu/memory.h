@@ -3,6 +3,10 @@
 
 #include <sys/mman.h>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 #include "cpu/simd.h"
 
 namespace dpr::DPR_ISA {
@@ -15,14 +19,23 @@ class Arena {
   float* take(Index floats) {
     float* start = base_ ? base_ + used_ : nullptr;
     used_ += round_up(floats, kLineFloats);
+#ifdef __SANITIZE_ADDRESS__
+    // AddressSanitizer sees one allocation, so a poisoned gap must show it where each buffer ends.
+    if (base_) ASAN_POISON_MEMORY_REGION(base_ + used_, gap_ * sizeof(float));
+    used_ += gap_;
+#endif
     return start;
   }
+
+  // For buffers that are also walked as one.
+  void leave_no_gaps() { gap_ = 0; }
 
   Index used() const { return used_; }
 
  private:
   float* base_;
   Index used_ = 0;
+  Index gap_ = 16 * kLineFloats;  // longer than a row of a staged block
 };
 
 struct Span {

@@ -20,6 +20,7 @@ struct Sums {
   float* end;
 
   Sums(const Plan& plan, Arena& arena) {
+    arena.leave_no_gaps();
     for (int i = 0; i < plan.branches; ++i) projection[i] = take_panels(arena, plan.context, plan.channels);
     small = arena.take(0);
     for (int i = 0; i < plan.branches; ++i) {
