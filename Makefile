@@ -6,7 +6,7 @@ BIN := .venv/bin
 # pip compiles no bytecode here, so with this set every process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench gpu build hosts clean
+.PHONY: demo test lint bench gpu release sanitize build hosts clean
 
 demo: build
 	$(BIN)/dpr demo
@@ -22,6 +22,12 @@ lint: .venv/installed
 
 bench: build
 	$(BIN)/pytest benchmarks --benchmark-only --benchmark-columns=median,iqr,rounds
+
+release: .venv/installed
+	TORCH='$(TORCH)' MAKEFLAGS= $(BIN)/pytest -v tests/release/test_packages.py
+
+sanitize: build
+	$(BIN)/pytest -v --huge tests/release/test_sanitizers.py tests/test_leaks.py
 
 # Installs nothing, so it needs no network.
 gpu:
@@ -48,4 +54,4 @@ $(BIN)/pip:
 	touch $@
 
 clean:
-	rm -rf build dpr_kernels/*.so
+	rm -rf build dist dpr_kernels/*.so
