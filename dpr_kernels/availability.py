@@ -94,4 +94,4 @@ def backends() -> dict[str, Availability]:
 
 @functools.cache
 def warn_once(message: str) -> None:
-    warnings.warn(f"{message}. Run `dpr info` for details.", SlowBackendWarning, stacklevel=4)
+    warnings.warn(f"{message}. Run `dpr info` for details.", SlowBackendWarning, stacklevel=5)

@@ -1,11 +1,10 @@
 """Checks of one tensor. The kernels see only addresses, so nothing may reach them unchecked."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from dpr_kernels.ordinary import bytes_spanned
 
 
 def check_tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...], device: torch.device | None) -> Any:
@@ -25,8 +24,23 @@ def wrong_shape(name: str, shape: torch.Size, expected: str) -> ValueError:
     return ValueError(f"{name} has shape {list(shape)}, but should have shape {expected}")
 
 
-def check_storage(name: str, tensor: Tensor) -> None:
+def _bytes_spanned(tensor: Any) -> int:
+    if tensor.is_contiguous():
+        return tensor.storage_offset() * tensor.itemsize + tensor.nbytes
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (tensor.storage_offset() + last + 1) * tensor.itemsize
+
+
+def overruns_storage(tensor: Tensor) -> bool:
     """A tensor keeps its shape when its storage is freed or shrunk, as FSDP does between uses."""
-    needed, held = bytes_spanned(tensor), tensor.untyped_storage().nbytes()
-    if needed > held and tensor.numel():
-        raise ValueError(f"{name} needs {needed} bytes of storage, but has {held}: was it freed or resized?")
+    return _bytes_spanned(tensor) > tensor.untyped_storage().nbytes() and tensor.numel() > 0
+
+
+def check_storages(names: Iterable[str], tensors: Iterable[Tensor | None]) -> None:
+    """For tensors whose memory is about to be read. Names past the last tensor are ignored."""
+    for name, tensor in zip(names, tensors, strict=False):
+        if tensor is not None and overruns_storage(tensor):
+            needed, held = _bytes_spanned(tensor), tensor.untyped_storage().nbytes()
+            raise ValueError(
+                f"{name} needs {needed} bytes of storage, but has {held}: was it freed or resized?"
+            )

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from dpr_kernels.availability import BACKENDS, availability
+from dpr_kernels.modes import needs_plain_pytorch
 
 # Fastest first. `cuda` joins once `make gpu` has passed on real hardware.
 _PREFERRED = {"cpu": ("cpu",), "cuda": ("triton",)}
@@ -21,11 +22,6 @@ def load(op: str, backend: str) -> Any:
 def _refusal(op: str, backend: str, tensor: Tensor, sizes: Any) -> str | None:
     status = availability(backend)
     return load(op, backend).refusal(tensor, sizes) if status.available else status.detail
-
-
-def check_name(backend: str) -> None:
-    if backend != "auto" and backend not in BACKENDS:
-        raise ValueError(f"backend is {backend!r}, but should be 'auto' or one of {BACKENDS}")
 
 
 def require(op: str, backend: str, tensor: Tensor, sizes: Any, reference_only: str | None = None) -> Any:
@@ -45,7 +41,9 @@ def choose(
 
     `tensor` and `sizes` go to the back ends' `refusal`. `reference_only` is why no kernel takes the call.
     """
-    if backend == "reference" or tensor.is_meta:
+    if backend != "auto" and backend not in BACKENDS:
+        raise ValueError(f"backend is {backend!r}, but should be 'auto' or one of {BACKENDS}")
+    if backend == "reference" or needs_plain_pytorch() or tensor.is_meta:
         return "reference", None
     if backend != "auto":
         require(op, backend, tensor, sizes, reference_only)

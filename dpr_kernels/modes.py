@@ -2,15 +2,19 @@
 
 import functools
 import hashlib
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
 
 from dpr_kernels.availability import backends
+
+T = TypeVar("T")
 
 
 def needs_plain_pytorch() -> bool:
@@ -26,12 +30,25 @@ def needs_plain_pytorch() -> bool:
 def is_plain_eager() -> bool:
     """False if anything would rather see an op go through the dispatcher."""
     return not (
-        torch.compiler.is_compiling()
+        torch.compiler.is_dynamo_compiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_torch_function_mode_enabled()
         or torch.autograd.profiler._is_profiler_enabled
         or needs_plain_pytorch()
     )
+
+
+def undisturbed(op: Callable[..., T], *arguments: Any) -> T:
+    """Call `op` out of sight of two modes that would react to every size that it checks."""
+    if torch.jit.is_tracing():  # warns of each, though the trace holds for any batch
+        with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
+            return op(*arguments)
+    if not torch.compiler.is_dynamo_compiling() and torch._C._is_torch_function_mode_enabled():
+        # `set_default_device` leaves a mode on for good, which would make a small call six times as slow.
+        modes = torch.overrides._get_current_function_mode_stack()
+        if all(type(mode) is DeviceContext for mode in modes):
+            return torch.overrides.handle_torch_function(undisturbed, (), op, *arguments)
+    return op(*arguments)
 
 
 def backward_needs_plain_pytorch(*gradients: Tensor | None) -> bool:
@@ -79,9 +96,12 @@ def compile_cache_tag() -> str:
 compile_cache_tag._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def has_memory(tensor: Tensor) -> bool:
-    """False for the stand-ins of compilers and transforms, and on devices that hide their storage."""
-    return not needs_plain_pytorch() and type(tensor) is Tensor and (tensor.is_cpu or tensor.is_cuda)
+def with_memory(tensors: Sequence[Any]) -> list[Tensor | None]:
+    """None in place of the stand-ins of compilers and transforms, and where a device hides its storage."""
+    if needs_plain_pytorch():
+        return []
+    real = [t is not None and type(t).__torch_dispatch__ is Tensor.__torch_dispatch__ for t in tensors]
+    return [t if ok and (t.is_cpu or t.is_cuda) else None for t, ok in zip(tensors, real, strict=True)]
 
 
 def tf32_allowed() -> bool:

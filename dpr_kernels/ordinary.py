@@ -5,71 +5,59 @@ to do when no mode is watching, no tensor is lazy or wrapped, and the same shape
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, TypeVar
+from operator import attrgetter
+from types import NoneType
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from dpr_kernels.checks import overruns_storage
 from dpr_kernels.modes import is_plain_eager
 
 T = TypeVar("T")
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_REMEMBERED = 1024
+_PLAIN_TYPES = {Tensor, torch.nn.Parameter, NoneType}
+_REMEMBERED = 4096  # a few KB each
+_describe = attrgetter("shape", "dtype", "device")
+
+verdicts: dict[Hashable, Any] = {}
 
 
-def bytes_spanned(tensor: Any) -> int:
-    """How much storage a tensor's offset, shape and strides reach over."""
-    if tensor.is_contiguous():
-        return tensor.storage_offset() * tensor.itemsize + tensor.nbytes
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return (tensor.storage_offset() + last + 1) * tensor.itemsize
-
-
-def _signature(tensors: Sequence[Any], strided: int) -> list[Hashable] | None:
-    """All that a check can depend on; None unless each tensor's address holds its values."""
-    facts: list[Hashable] = []
-    for i, t in enumerate(tensors):
-        if t is None:
-            facts.append(None)
-        elif (
-            type(t) in _PLAIN_TYPES
-            and (i < strided or t.is_contiguous())
-            and t.data_ptr()
-            and not t.is_neg()
-            and t.untyped_storage().nbytes() >= bytes_spanned(t)
+def recall(check: Callable[..., T], tensors: Sequence[Any], *options: Any) -> T | None:
+    """What `check(tensors, *options)` gave for a call like this one, or None if the call is not ordinary."""
+    if not is_plain_eager():
+        return None
+    # This runs on every call, and a `map` takes a third less time than a loop.
+    kinds = tuple(map(type, tensors))
+    given = [t for t in tensors if t is not None] if NoneType in kinds else tensors
+    try:
+        if not (
+            _PLAIN_TYPES.issuperset(kinds)
+            and all(map(Tensor.data_ptr, given))
+            and not any(map(Tensor.is_neg, given))
+            # Offsets stay out of the key, or a sliding window would be new each time.
+            and not any(map(overruns_storage, filter(Tensor.storage_offset, given)))
         ):
-            facts += (t.shape, t.dtype, t.device)
-        else:
             return None
-    return facts
+        key = (
+            check,
+            options,
+            *map(type, options),  # or 1 would pass for True
+            kinds,
+            *map(_describe, given),
+            *map(Tensor.stride, given),
+            *map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, given)),
+        )
+        verdict = verdicts.get(key)
+    except (RuntimeError, TypeError):  # a sparse or nested tensor, or a list for an option: checks say so
+        return None
+    if verdict is None and not any(map(overruns_storage, given)):
+        if len(verdicts) >= _REMEMBERED:
+            verdicts.clear()
+        verdict = verdicts[key] = check(tensors, *options)
+    return verdict
 
 
-class Verdicts(Generic[T]):
-    """Remembers what `check(tensors, context)` returned, by the tensors' shapes, dtypes and devices.
-
-    The first `strided` tensors may have any strides; the rest are ordinary only if contiguous.
-    """
-
-    def __init__(self, check: Callable[[Sequence[Any], Any], T | None], strided: int) -> None:
-        self._check, self._strided = check, strided
-        self._known: dict[Hashable, T | None] = {}
-
-    def __call__(self, tensors: Sequence[Any], context: Hashable) -> T | None:
-        """The check's result, or None if the call has to take the long way."""
-        if not is_plain_eager():
-            return None
-        try:
-            facts = _signature(tensors, self._strided)
-        except RuntimeError:  # sparse, nested and wrapped tensors have no address or shape to ask for
-            return None
-        if facts is None:
-            return None
-        key = (context, *facts)
-        try:
-            return self._known[key]
-        except KeyError:
-            pass
-        if len(self._known) >= _REMEMBERED:
-            self._known.clear()
-        verdict = self._known[key] = self._check(tensors, context)
-        return verdict
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` for ordinary calls. Before 2.14, torch's own first searches them for wrappers."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]

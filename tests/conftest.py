@@ -6,6 +6,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from dpr_kernels import ordinary
+
 # Triton reads this when it is imported. With no GPU, the real kernels run in its interpreter.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -36,6 +38,12 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker("huge"):
                 item.add_marker(pytest.mark.skip(reason="slow and large: pass --huge"))
+
+
+@pytest.fixture(autouse=True)
+def _no_call_is_remembered():
+    """Tests patch which back ends there are and what they take, which no program can change."""
+    ordinary.verdicts.clear()
 
 
 @pytest.fixture

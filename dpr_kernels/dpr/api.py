@@ -1,6 +1,5 @@
 """The public face of the DPR op."""
 
-import warnings
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any
@@ -9,14 +8,17 @@ import torch
 from torch import Tensor
 
 from dpr_kernels.availability import warn_once
-from dpr_kernels.choice import check_name, choose
-from dpr_kernels.dpr.checks import check, check_options, check_storages, reference_only
-from dpr_kernels.dpr.function import ordinary_forward, run_kernels
-from dpr_kernels.dpr.operands import Params, Sizes
+from dpr_kernels.checks import check_storages
+from dpr_kernels.choice import choose, load
+from dpr_kernels.dpr.checks import check, check_options, names, reference_only
+from dpr_kernels.dpr.function import run_kernels
+from dpr_kernels.dpr.launch import Job, is_readable
+from dpr_kernels.dpr.operands import Params, unflatten
 from dpr_kernels.dpr.ops import OPERANDS
 from dpr_kernels.dpr.reference import reference
 from dpr_kernels.library import define_composite
-from dpr_kernels.modes import compile_cache_tag, has_memory, needs_plain_pytorch
+from dpr_kernels.modes import compile_cache_tag, needs_plain_pytorch, undisturbed, with_memory
+from dpr_kernels.ordinary import recall
 
 
 def fused_dpr(
@@ -64,12 +66,8 @@ def fused_dpr(
         # Dynamo records one node, and never has to trace back-end probes or the autograd Function.
         options = (causal, top_k, return_routing, backend, compile_cache_tag())
         outputs = torch.ops.dpr_kernels.fused_dpr(x, *params, *options)
-    elif torch.jit.is_tracing():
-        # The tracer would warn of every size that is checked, though the trace holds for any N and L.
-        with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
-            outputs = _run(x, params, causal, top_k, return_routing, backend)
     else:
-        outputs = _run(x, params, causal, top_k, return_routing, backend)
+        outputs = undisturbed(_run, x, params, causal, top_k, return_routing, backend)
     return (outputs[0], outputs[1]) if return_routing else outputs[0]
 
 
@@ -90,10 +88,12 @@ def backend_for(
 ) -> str:
     """Name the back end that `fused_dpr` would use for these arguments, without running it."""
     params = _gather(x, conv_weights, conv_biases, proj_weight, proj_bias, centroids, basis, tau, gamma)
-    return _plan(x, params, causal, top_k, return_routing, backend)[0]
+    return _plan((x, *params.flat()), len(params.conv_weights), causal, top_k, return_routing, backend)[0]
 
 
 def _as_list(name: str, tensors: Any) -> list[Any]:
+    if type(tensors) is list:
+        return tensors
     if isinstance(tensors, Tensor) or not hasattr(tensors, "__iter__"):
         raise TypeError(f"{name} is a {type(tensors).__name__}, but should be a list of tensors")
     return list(tensors)
@@ -119,29 +119,31 @@ def _gather(x: Tensor, conv_weights: Any, conv_biases: Any, *rest: Any) -> Param
 
 
 def _plan(
-    x: Tensor, params: Params[Tensor], causal: bool, top_k: int | None, return_routing: bool, backend: str
-) -> tuple[str, str | None, Sizes | None]:
-    """The back end, why `auto` passed over a faster one, and the sizes if the call is an ordinary one."""
-    ordinary = ordinary_forward((x, *params.flat()), len(params.conv_weights))
-    sizes = ordinary or check(x, params)
+    inputs: Sequence[Any], branches: int, causal: bool, top_k: int | None, return_routing: bool, backend: str
+) -> tuple[str, str | None, Job | None]:
+    """Check a call. Return its back end, why `auto` passed over a faster one, and the job for a kernel."""
+    x = inputs[0]
+    sizes = check(x, unflatten(inputs[1:], branches))
     check_options(causal, top_k, return_routing, sizes.patterns)
-    check_name(backend)
-    if not ordinary and needs_plain_pytorch():
-        return "reference", None, None
-    return *choose("dpr", backend, x, sizes, reference_only(x, top_k)), ordinary
+    backend, passed_over = choose("dpr", backend, x, sizes, reference_only(x, top_k))
+    job = None if backend == "reference" else Job(load("dpr", backend), sizes, is_readable(inputs[1:]))
+    return backend, passed_over, job
 
 
 def _run(
     x: Tensor, params: Params[Tensor], causal: bool, top_k: int | None, return_routing: bool, backend: str
 ) -> Sequence[Tensor]:
-    backend, passed_over, ordinary = _plan(x, params, causal, top_k, return_routing, backend)
+    inputs = (x, *params.flat())
+    arguments = inputs, len(params.conv_weights), causal, top_k, return_routing, backend
+    ordinary = recall(_plan, *arguments)
+    backend, passed_over, job = ordinary or _plan(*arguments)
     if passed_over:
         warn_once(f"fused_dpr takes the slower back end {backend!r}, because {passed_over}")
-    if backend == "reference":
-        if has_memory(x):
-            check_storages(x, params)
-        return reference(x, params, causal, top_k)[: 1 + return_routing]
-    return run_kernels(x, params, ordinary, causal, backend, return_routing)
+    if job:
+        return run_kernels(job if ordinary else None, inputs, params, causal, backend, return_routing)
+    if not ordinary:
+        check_storages(names(params), with_memory(inputs))
+    return reference(x, params, causal, top_k)[: 1 + return_routing]
 
 
 def _composite(x: Tensor, *arguments: Any) -> list[Tensor]:

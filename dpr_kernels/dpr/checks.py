@@ -1,12 +1,11 @@
 """The DPR op's argument checks."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dpr_kernels.checks import check_storage, check_tensor, wrong_shape
+from dpr_kernels.checks import check_tensor, wrong_shape
 from dpr_kernels.dpr.operands import Params, Sizes
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -84,19 +83,10 @@ def check_backward(
     return sizes
 
 
-@functools.cache
-def _names(weights: int, biases: int) -> tuple[str, ...]:
-    convolutions = [f"conv_weights[{i}]" for i in range(weights)] + [
-        f"conv_biases[{i}]" for i in range(biases)
-    ]
-    return ("x", *convolutions, *Params._fields[2:])
-
-
-def check_storages(x: Tensor, params: Params[Tensor]) -> None:
-    """For real tensors, just before their memory is read."""
-    for name, tensor in zip(_names(len(params[0]), len(params[1])), (x, *params.flat()), strict=True):
-        if tensor is not None:
-            check_storage(name, tensor)
+def names(params: Params) -> list[str]:
+    """Of x, the flattened parameters, and what a backward pass takes besides."""
+    lists = [f"{name}[{i}]" for name in Params._fields[:2] for i in range(len(getattr(params, name)))]
+    return ["x", *lists, *Params._fields[2:], "preact", "dy", "drouting"]
 
 
 def reference_only(x: Tensor, top_k: int | None) -> str | None:

@@ -1,6 +1,5 @@
 """The public face of the sparse ridge op."""
 
-import warnings
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any, NamedTuple
@@ -9,11 +8,12 @@ import torch
 from torch import Tensor
 
 from dpr_kernels.availability import warn_once
-from dpr_kernels.choice import check_name, choose
+from dpr_kernels.checks import check_storages
+from dpr_kernels.choice import choose
 from dpr_kernels.library import define_composite
-from dpr_kernels.modes import compile_cache_tag, has_memory, needs_plain_pytorch
-from dpr_kernels.ordinary import Verdicts
-from dpr_kernels.ridge.checks import check, check_k, check_storages
+from dpr_kernels.modes import compile_cache_tag, needs_plain_pytorch, undisturbed, with_memory
+from dpr_kernels.ordinary import recall
+from dpr_kernels.ridge.checks import NAMES, check, check_k
 from dpr_kernels.ridge.function import run_kernels
 from dpr_kernels.ridge.operands import Problems
 from dpr_kernels.ridge.ops import OPERANDS
@@ -46,18 +46,14 @@ def sparse_ridge_solve(
         if each is None:  # as a number, each new value would recompile
             each = gram.new_ones((), dtype=torch.float64) * shift
         return torch.ops.dpr_kernels.sparse_ridge_solve(gram, rhs, each, 0.0, k, backend, compile_cache_tag())
-    if torch.jit.is_tracing():
-        # The tracer would warn of every size that is checked, though the trace holds for any batch size.
-        with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
-            return _run(gram, rhs, each, shift, k, backend)
-    return _run(gram, rhs, each, shift, k, backend)
+    return undisturbed(_run, gram, rhs, each, shift, k, backend)
 
 
 def ridge_backend_for(
     gram: Tensor, rhs: Tensor, k: int, ridge: Tensor | float = 0.0, backend: str = "auto"
 ) -> str:
     """Name the back end that `sparse_ridge_solve` would use for these arguments, without running it."""
-    return _plan(gram, rhs, _split_ridge(ridge)[0], k, backend)[1]
+    return _plan((gram, rhs, _split_ridge(ridge)[0]), check_k(k), backend).backend
 
 
 def _split_ridge(ridge: Any) -> tuple[Tensor | None, float]:
@@ -70,33 +66,22 @@ def _split_ridge(ridge: Any) -> tuple[Tensor | None, float]:
     return None, float(ridge)
 
 
-class _Sizes(NamedTuple):
+class _Plan(NamedTuple):
     batch: torch.Size
     k: int  # at most E
     flat: bool  # the tensors are known to have the one batch axis that kernels take
+    backend: str
+    passed_over: str | None  # why `auto` did not take a faster one
 
 
-def _measure(tensors: Sequence[Any], k: int, may_be_flat: bool = True) -> _Sizes:
+def _plan(tensors: Sequence[Any], k: int, backend: str, may_be_flat: bool = True) -> _Plan:
     gram, rhs, ridge = tensors
     batch = check(gram, rhs, ridge, k)
     flat = may_be_flat and len(batch) == 1 and gram.shape[:-2] == rhs.shape[:-1] == batch
-    return _Sizes(batch, min(k, int(gram.shape[-1])), flat and (ridge is None or ridge.shape == batch))
-
-
-_ordinary = Verdicts(_measure, strided=3)
-
-
-def _plan(
-    gram: Tensor, rhs: Tensor, ridge: Tensor | None, k: int, backend: str
-) -> tuple[_Sizes, str, str | None, bool]:
-    """The sizes, the back end, why `auto` passed over a faster one, and whether the call is ordinary."""
-    k = check_k(k)
-    ordinary = _ordinary((gram, rhs, ridge), k)
-    sizes = ordinary or _measure((gram, rhs, ridge), k, may_be_flat=False)
-    check_name(backend)
-    if not ordinary and needs_plain_pytorch():
-        return sizes, "reference", None, False
-    return sizes, *choose("ridge", backend, gram, sizes.k), ordinary is not None
+    k = min(k, int(gram.shape[-1]))
+    return _Plan(
+        batch, k, flat and (ridge is None or ridge.shape == batch), *choose("ridge", backend, gram, k)
+    )
 
 
 def _flatten(tensor: Tensor, batch: torch.Size, axes: int) -> Tensor:
@@ -105,16 +90,18 @@ def _flatten(tensor: Tensor, batch: torch.Size, axes: int) -> Tensor:
 
 
 def _run(gram: Tensor, rhs: Tensor, ridge: Tensor | None, shift: float, k: int, backend: str) -> Tensor:
-    (batch, k, flat), backend, passed_over, ordinary = _plan(gram, rhs, ridge, k, backend)
+    tensors, k = (gram, rhs, ridge), check_k(k)
+    ordinary = recall(_plan, tensors, k, backend)
+    batch, k, flat, backend, passed_over = ordinary or _plan(tensors, k, backend, may_be_flat=False)
     if passed_over:
         warn_once(f"sparse_ridge_solve takes the slower back end {backend!r}, because {passed_over}")
     if not ordinary:
-        check_storages(*[t if t is not None and has_memory(t) else None for t in (gram, rhs, ridge)])
+        check_storages(NAMES, with_memory(tensors))
     if not flat:
         gram, rhs = _flatten(gram, batch, 2), _flatten(rhs, batch, 1)
         ridge = None if ridge is None else _flatten(ridge, batch, 0)
     problems = Problems(gram, rhs, ridge, shift, k)
-    w = reference(problems) if backend == "reference" else run_kernels(problems, backend, ordinary)
+    w = reference(problems) if backend == "reference" else run_kernels(problems, backend, bool(ordinary))
     return w if flat else w.view(*batch, w.shape[1])
 
 

@@ -1,27 +1,16 @@
 """The one autograd Function over every kernel back end."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dpr_kernels.choice import load, require
+from dpr_kernels.choice import load
 from dpr_kernels.modes import backward_needs_plain_pytorch, differentiate_plainly
-from dpr_kernels.ordinary import Verdicts
+from dpr_kernels.ordinary import direct_apply, recall
 from dpr_kernels.ridge import ops
-from dpr_kernels.ridge.checks import check_flat
 from dpr_kernels.ridge.operands import Problems
 from dpr_kernels.ridge.reference import reference
-
-
-def _check_backward(tensors: Sequence[Any], k: int) -> bool:
-    gram, rhs, ridge, w, dw = tensors
-    check_flat(Problems(gram, rhs, ridge, 0.0, k), w=w, dw=dw)
-    return True
-
-
-_ordinary_backward = Verdicts(_check_backward, strided=5)
 
 
 def _forward(problems: Problems, backend: str, ordinary: bool) -> Tensor:
@@ -42,7 +31,7 @@ class SparseRidgeSolve(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dw: Tensor) -> Any:
-        shift, k, backend, ordinary = ctx.options
+        shift, k, backend, _ = ctx.options
         gram, rhs, ridge, w = ctx.saved_tensors
         problems, wanted = Problems(gram, rhs, ridge, shift, k), ctx.needs_input_grad[1:]
         if backward_needs_plain_pytorch(dw):
@@ -52,12 +41,15 @@ class SparseRidgeSolve(torch.autograd.Function):
 
             gradients = differentiate_plainly(on_support, problems[:3], wanted, [dw])
         # Checked afresh: hooks and `.data` can put other tensors in the place of those saved.
-        elif ordinary and _ordinary_backward((gram, rhs, ridge, w, dw), k):
-            gradients = ops.backward(require("ridge", backend, gram, k), problems, w, dw, wanted)
+        elif kernels := recall(ops.admit, (gram, rhs, ridge, w, dw), k, backend):
+            gradients = ops.backward(kernels, problems, w, dw, wanted)
         else:
             gradients = ops.ridge_backward(*problems, backend, w, dw, wanted)
         in_order = iter(gradients)
         return None, *[next(in_order) if want else None for want in wanted]
+
+
+_apply_directly = direct_apply(SparseRidgeSolve)
 
 
 def run_kernels(problems: Problems, backend: str, ordinary: bool) -> Tensor:
@@ -65,5 +57,6 @@ def run_kernels(problems: Problems, backend: str, ordinary: bool) -> Tensor:
     gram, rhs, ridge, shift, k = problems
     trained = gram.requires_grad or rhs.requires_grad or (ridge is not None and ridge.requires_grad)
     if trained and torch.is_grad_enabled():
-        return SparseRidgeSolve.apply((shift, k, backend, ordinary), gram, rhs, ridge)
+        apply = _apply_directly if ordinary else SparseRidgeSolve.apply
+        return apply((shift, k, backend, ordinary), gram, rhs, ridge)
     return _forward(problems, backend, ordinary)

@@ -8,9 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
+from dpr_kernels.checks import check_storages
 from dpr_kernels.choice import require
 from dpr_kernels.library import define_kernel
-from dpr_kernels.ridge.checks import check_flat, check_storages
+from dpr_kernels.ordinary import recall
+from dpr_kernels.ridge.checks import NAMES, check_flat
 from dpr_kernels.ridge.operands import Backend, Problems
 
 OPERANDS = "Tensor gram, Tensor rhs, Tensor? ridge, float shift, int k"
@@ -34,24 +36,27 @@ def backward(
     return [gradient for gradient in grads if gradient is not None]
 
 
-def _checked(real: bool, problems: Problems, backend: str, **more: Tensor) -> Backend | None:
-    check_flat(problems, **more)
+def admit(tensors: Sequence[Any], k: int, backend: str, real: bool = True) -> Backend | None:
+    """Check gram, rhs and ridge, which for a backward pass w and dw follow."""
+    check_flat(tensors, k)
     if not real:
         return None
-    check_storages(*problems[:3], *more.values())
-    return require("ridge", backend, problems.gram, problems.k)
+    check_storages(NAMES, tensors)
+    return require("ridge", backend, tensors[0], k)
 
 
 def _forward(real: bool, *arguments: Any) -> Tensor:
-    problems, backend = Problems(*arguments[:5]), arguments[5]
-    return forward(_checked(real, problems, backend), problems)
+    problems = Problems(*arguments[:5])
+    call = problems[:3], problems.k, arguments[5]
+    return forward(recall(admit, *call) or admit(*call, real), problems)
 
 
 def _backward(real: bool, *arguments: Any) -> list[Tensor]:
     problems, (backend, w, dw, wanted) = Problems(*arguments[:5]), arguments[5:]
     if len(wanted) != 3:
         raise ValueError(f"wanted has length {len(wanted)}, but should have 3")
-    return backward(_checked(real, problems, backend, w=w, dw=dw), problems, w, dw, wanted)
+    call = (*problems[:3], w, dw), problems.k, backend
+    return backward(recall(admit, *call) or admit(*call, real), problems, w, dw, wanted)
 
 
 ridge_forward = define_kernel(f"ridge_forward({OPERANDS}, str backend) -> Tensor", _forward)

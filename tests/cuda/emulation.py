@@ -149,6 +149,7 @@ def _install(path, gpu):
     sys.modules["dpr_kernels._cuda"] = dpr_kernels._cuda = _load(path)
     importlib.reload(importlib.import_module("dpr_kernels.runtime.cuda")).DEVICE_TYPE = "cpu"
     importlib.reload(importlib.import_module("dpr_kernels.dpr.cuda"))  # forgets the last GPU's size
+    dpr_kernels.ordinary.verdicts.clear()
     shared_bytes = 1024 * SHARED_KB.get(gpu.capability, 0)
     settings = gpu.capability, shared_bytes, gpu.order, SWITCHES.index(gpu.bug)
     shim_variable(ctypes.c_int * 4, "shim_settings")[:] = settings
