@@ -1,21 +1,17 @@
-"""Put a DPR layer before the prediction head of a model that already exists.
-
-The layer is registered once, as the host's child `dpr`. Each head holds a plain reference to it, and gets a
-subclass that calls it (see `dpr.hosts.mixins`).
-"""
+"""Put a DPR layer before the prediction head of a model that already exists."""
 
 import json
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
+from torch.nn.parameter import is_lazy
 
-from dpr.hosts import latecomer, neuralforecast, outputs, transformers
+from dpr.hosts import decay, latecomer, neuralforecast, transformers
+from dpr.hosts.attachment import Attachment, FollowedByDPR, Link, PrecededByDPR
 from dpr.hosts.layout import Layout
 from dpr.hosts.mixins import Mixin, SkipsDPR, mix_in, mix_out, subclass
-from dpr.hosts.paths import follow
 from dpr.hosts.site import Heads, Site, locate, width_of
 from dpr.layer import DPR
 
@@ -50,15 +46,19 @@ def attach_dpr(
     if getattr(owner, "dpr", None) is not None:
         raise ValueError(f"this {type(owner).__name__} already uses the name 'dpr'")
     paths = site.heads[-1:] if host and host.last_only else site.heads
-    heads = {owner.get_submodule(path): path for path in paths}  # a head with two names, once
     axes = Layout("B ... L d" if site.layout is None else site.layout)
+    heads = {owner.get_submodule(path): Link(path, axes) for path in paths}  # a head with two names, once
+    for module, link in heads.items():
+        if any(map(is_lazy, [*module.parameters(False), *module.buffers(False)])):
+            # Its first call sets its class, and so would drop the adapter.
+            raise ValueError(f"head {link.path!r} is lazy: call the model once before attach_dpr")
 
     defaults: dict[str, Any] = {"kernel_sizes": (3, 7) if "L" in axes.axes else (1,)}
     if host:
         defaults = {"kernel_sizes": host.kernel_sizes, "causal": host.autoregressive}
-    weights = [p for module in (*heads, owner) for p in module.parameters() if p.is_floating_point()]
-    if weights:
-        defaults |= {"device": weights[0].device, "dtype": weights[0].dtype}
+    weights = (p for module in (*heads, owner) for p in module.parameters() if p.is_floating_point())
+    if (weight := next(weights, None)) is not None:
+        defaults |= {"device": weight.device, "dtype": weight.dtype}
     layer = DPR(_width(owner, site, axes) if d_model is None else d_model, **defaults | layer_options)
     groups = latecomer.ddp_groups(model, owner)
 
@@ -66,15 +66,13 @@ def attach_dpr(
     owner.dpr = layer.train(owner.training)
     if mixin := _mixin_for(owner):
         mix_in(owner, mixin)
-    for module, path in heads.items():
-        vars(module).update(_dpr_layer=layer, _dpr_link=_Link(path, axes))
-        mix_in(module, _FollowedByDPR if host and host.autoregressive else _PrecededByDPR)
+    for module, link in heads.items():
+        vars(module).update(_dpr_layer=layer, _dpr_link=link)
+        mix_in(module, FollowedByDPR if host and host.autoregressive else PrecededByDPR)
     arguments = {"head": site.heads, "layout": axes.text, "d_model": layer.d_model}
     arguments |= {name: value for name, value in layer_options.items() if name not in ("device", "dtype")}
-    vars(owner)["_dpr_attachment"] = _Attachment(owner, list(heads.values()), arguments)
-    latecomer.watch_optimisers(owner)
-    for group in groups:
-        latecomer.synchronise(layer, group)
+    vars(owner)["_dpr_attachment"] = Attachment(owner, list(heads.values()), arguments)
+    latecomer.admit(owner, groups)
     return layer
 
 
@@ -85,7 +83,8 @@ def detach_dpr(model: nn.Module) -> DPR:
         advice = ": pass one model at a time" if owners else ""
         raise ValueError(f"this {type(model).__name__} has {len(owners) or 'no'} attached DPR layers{advice}")
     owner = owners[0]
-    latecomer.stop_watching(owner)
+    latecomer.release(owner)
+    decay.release(owner.dpr)
     layer, attachment = owner.dpr, vars(owner).pop("_dpr_attachment")
     for handle in attachment.handles:
         handle.remove()
@@ -154,84 +153,3 @@ def _width(owner: nn.Module, site: Site, axes: Layout) -> int:
             f"the size of d in layout {axes.text!r} cannot be told from head {site.heads[0]!r}: pass d_model="
         )
     return width
-
-
-class _Link:
-    """How one head reaches the layer. DataParallel's replicas share it."""
-
-    def __init__(self, path: str, layout: Layout) -> None:
-        self.path, self.layout, self.called = path, layout, False
-
-    def __call__(self, layer: DPR, x: Any) -> Tensor:
-        if not isinstance(x, Tensor):
-            raise TypeError(f"head {self.path!r} got a {type(x).__name__} first, but DPR needs a tensor")
-        self.called = True
-        return self.layout.from_sequences(layer(self.layout.to_sequences(x, layer.d_model)), x)
-
-
-class _PrecededByDPR(Mixin):
-    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if args:
-            args = self._dpr_link(self._dpr_layer, args[0]), *args[1:]
-        else:
-            name = self.forward.__code__.co_varnames[1]
-            kwargs[name] = self._dpr_link(self._dpr_layer, kwargs.get(name))
-        return super().__call__(*args, **kwargs)  # type: ignore[misc]
-
-
-class _FollowedByDPR(Mixin):
-    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        output, key = super().__call__(*args, **kwargs), "last_hidden_state"  # type: ignore[misc]
-        return outputs.replace(output, key, self._dpr_link(self._dpr_layer, outputs.pick(output, key)))
-
-
-class _Attachment:
-    """The hooks on the layer's owner. Each works on the module that it is given, which may be a replica."""
-
-    def __init__(self, owner: Any, paths: list[str], arguments: dict[str, Any]) -> None:
-        self.paths, self.arguments = paths, arguments
-        self.unset = owner.dpr.gamma.is_meta
-        self.handles = [
-            owner.register_forward_pre_hook(self.relink),
-            owner.register_forward_hook(self.check_called),
-            owner.register_load_state_dict_pre_hook(self.complete_checkpoint),
-        ]
-
-    def arguments_json(self) -> str:
-        """What attaches the same layer again. Its sizes may be NumPy's numbers."""
-        return json.dumps(self.arguments, default=lambda number: number.item())
-
-    def relink(self, owner: Any, args: Any) -> None:
-        """A replica's head starts with the original's layer, which is on another device."""
-        for path in self.paths:
-            head = follow(owner, path)
-            if getattr(head, "_dpr_layer", None) is not owner.dpr:
-                if not isinstance(head, Mixin):
-                    raise RuntimeError(f"head {path!r} was replaced: call detach_dpr, then attach_dpr again")
-                vars(head)["_dpr_layer"] = owner.dpr
-
-    def check_called(self, owner: nn.Module, args: Any, output: Any) -> None:
-        for path in self.paths:
-            if not follow(owner, path)._dpr_link.called:
-                raise RuntimeError(
-                    f"the model never called head {path!r}, so DPR did nothing: call detach_dpr, then "
-                    "attach_dpr with a head= that its forward pass calls"
-                )
-
-    def complete_checkpoint(
-        self, owner: Any, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
-    ) -> None:
-        """Let a checkpoint from before the adapter load strictly, and give the outputs that it gave then."""
-        layer, unset, self.unset = owner.dpr, self.unset, False
-        if any(key.startswith(f"{prefix}dpr.") for key in state):
-            return
-        names = [prefix + name for name, _ in owner.named_parameters() if not name.startswith("dpr.")]
-        if names and all(name in state for name in names):
-            if layer.gamma.is_meta and metadata.get("assign_to_params_buffers"):
-                layer.to_empty(device=state[names[0]].device)
-            if unset or layer.gamma.is_meta:
-                layer.reset_parameters()
-            elif (layer.gamma != layer.initial_gamma).any():
-                warnings.warn("this checkpoint has no DPR weights, so DPR's gamma is reset", stacklevel=2)
-                nn.init.constant_(layer.gamma, layer.initial_gamma)
-        state.update(layer.state_dict(prefix=f"{prefix}dpr.", keep_vars=True))

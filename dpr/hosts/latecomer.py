@@ -4,42 +4,33 @@ A model does not know who holds its parameters. Only the garbage collector can f
 """
 
 import gc
-from functools import cache, partial
+from functools import partial
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
-_OWNERS: WeakSet[Any] = WeakSet()
+from dpr.hosts.steps import before_each_step
+
+_OWNERS: WeakKeyDictionary[Any, list[RemovableHandle]] = WeakKeyDictionary()  # with their gradients' hooks
 _CHECKED: WeakSet[Optimizer] = WeakSet()  # since the last attachment
-
-
-def watch_optimisers(owner: nn.Module) -> None:
-    """Make the next step of an optimiser raise, if it trains the owner and none trains `owner.dpr`.
-
-    It is too early to tell now: an optimiser that exists may have finished its work.
-    """
-    _register_check()
-    _OWNERS.add(owner)
-    _CHECKED.clear()
-
-
-def stop_watching(owner: nn.Module) -> None:
-    _OWNERS.discard(owner)
 
 
 def ddp_groups(model: nn.Module, owner: nn.Module) -> list[Any]:
     """The process groups of the DDP wrappers around the owner, which must all be part of the model."""
     wrappers = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
-    if dist.is_available() and dist.is_initialized():
+
+    def wrapped_outside() -> bool:
+        return any(w not in wrappers and owner in w.modules() for w in _live(DistributedDataParallel))
+
+    if dist.is_available() and dist.is_initialized() and wrapped_outside():
         gc.collect()  # a wrapper that was dropped does not count
-        if any(
-            other not in wrappers and owner in other.modules() for other in _live(DistributedDataParallel)
-        ):
+        if wrapped_outside():
             raise ValueError(
                 "this model is inside a DistributedDataParallel, which would not keep the ranks' DPR layers "
                 "equal: pass that wrapper to attach_dpr, or delete it first"
@@ -47,11 +38,23 @@ def ddp_groups(model: nn.Module, owner: nn.Module) -> list[Any]:
     return [wrapper.process_group for wrapper in wrappers if owner in wrapper.modules()]
 
 
-def synchronise(layer: nn.Module, group: Any) -> None:
-    """Do for the layer what DDP does for the parameters that the model had when it was wrapped."""
-    for parameter in layer.parameters():
-        dist.broadcast(parameter.detach(), group=group, group_src=0)
-        parameter.register_hook(partial(_average, group))
+def admit(owner: Any, groups: list[Any]) -> None:
+    """Do for `owner.dpr` what DDP does for the other parameters, and check each optimiser at its next step.
+
+    It is too early to check them now: one that exists may have finished its work.
+    """
+    _OWNERS[owner] = []
+    for group in groups:
+        for parameter in owner.dpr.parameters():
+            dist.broadcast(parameter.detach(), group=group, group_src=0)
+            _OWNERS[owner].append(parameter.register_hook(partial(_average, group)))
+    before_each_step(_check)
+    _CHECKED.clear()
+
+
+def release(owner: nn.Module) -> None:
+    for handle in _OWNERS.pop(owner, ()):
+        handle.remove()
 
 
 def _average(group: Any, gradient: Tensor) -> Tensor:
@@ -60,13 +63,9 @@ def _average(group: Any, gradient: Tensor) -> Tensor:
     return share
 
 
-@cache
-def _register_check() -> None:
-    register_optimizer_step_pre_hook(_check)
-
-
 def _check(optimiser: Optimizer, *_: Any) -> None:
-    if torch.compiler.is_compiling() or optimiser in _CHECKED:
+    """Raise if the optimiser trains an owner, and none trains that owner's layer."""
+    if optimiser in _CHECKED:
         return
     for owner in list(_OWNERS):
         layer = owner.dpr

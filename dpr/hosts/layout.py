@@ -33,21 +33,21 @@ class Layout:
             raise ValueError(f"layout is {text!r}, but may join only B with C, or the tokens with d")
         if self.token == "C" and ("BC" in joined or "CB" in joined):
             self.token = ""  # a convolution along this axis would cross from one window into the next
-        # Worked out once, as a small layer's call is mostly Python: where the tokens and features lie.
-        self._group = self.groups[self.dim("d")]
+        # The rest is worked out once, as a small layer's call is mostly Python.
+        self.dims = {  # of each axis, counted from the end unless "..." follows it
+            axis: index if "." in self.groups[index:] else index - len(self.groups)
+            for index, group in enumerate(self.groups)
+            for axis in group
+        }
+        self._open = "." in self.groups
+        self._group = self.groups[self.dims["d"]]
         self._apart = self._group == "d" and bool(self.token)
-        self._source = (self.dim(self.token), self.dim("d")) if self._apart else (self.dim("d"),)
+        self._source = (self.dims[self.token], self.dims["d"]) if self._apart else (self.dims["d"],)
         self._target = (-2, -1) if self._apart else (-1,)
 
     def check(self, x: Tensor) -> None:
-        named = len(self.groups) - ("." in self.groups)
-        if x.dim() < named or (x.dim() > named and "." not in self.groups):
+        if x.dim() < len(self.groups) - 1 if self._open else x.dim() != len(self.groups):
             raise ValueError(f"the head got shape {list(x.shape)}, which does not fit layout {self.text!r}")
-
-    def dim(self, axis: str) -> int:
-        """The dimension that holds an axis, counted from the end if it comes after "..."."""
-        index = [axis in group for group in self.groups].index(True)
-        return index - len(self.groups) if "." in self.groups[:index] else index
 
     def to_sequences(self, x: Tensor, width: int) -> Tensor:
         """Return a view of x as [..., L, width]."""
@@ -58,7 +58,8 @@ class Layout:
                 f"the head got shape {list(x.shape)}, which does not fit layout {self.text!r} with "
                 f"d = {width}: pass the right layout= and d_model="
             )
-        x = _move(x, self._source, self._target)
+        if self._source != self._target:
+            x = x.movedim(self._source, self._target)
         if self._apart:
             return x
         return x.unflatten(-1, (-1, width)) if group[-1] == "d" else x.unflatten(-1, (width, -1)).mT
@@ -67,16 +68,13 @@ class Layout:
         """Undo `to_sequences(like)`, down to the strides, by which a matrix product picks its rounding."""
         if not self._apart:
             y = (y if self._group[-1] == "d" else y.mT).flatten(-2)
-        y = _move(y, self._target, self._source)
-        if y.stride() == like.stride() or _overlaps(like):
+        if self._source != self._target:
+            y = y.movedim(self._target, self._source)
+        if y.stride() == like.stride() or (not like.is_contiguous() and _overlaps(like)):
             return y
+        if torch.jit.is_tracing():  # which would keep these strides for every other shape
+            return torch.empty_like(like).copy_(y)
         return y.new_empty_strided(like.shape, like.stride()).copy_(y)
-
-
-def _move(x: Tensor, source: tuple[int, ...], target: tuple[int, ...]) -> Tensor:
-    """`movedim`, without a node in the autograd graph where nothing moves."""
-    moves = [(old - new) % x.dim() for old, new in zip(source, target, strict=True)]
-    return torch.movedim(x, source, target) if any(moves) else x
 
 
 def _overlaps(x: Tensor) -> bool:

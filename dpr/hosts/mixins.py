@@ -19,6 +19,8 @@ class Mixin:
     def apply(self: Any, fn: Callable[[nn.Module], None]) -> Any:
         """Show `fn` the module's own class: initialisers often ask whether `type(m) == nn.Linear`."""
         mixin = type(self).__bases__[0]
+        if Mixin not in mixin.__bases__:  # PyTorch has given the module a further subclass
+            return super().apply(fn)  # type: ignore[misc]
         mix_out(self)
         try:
             return self.apply(fn)
@@ -65,5 +67,13 @@ def mix_in(module: nn.Module, mixin: type[Mixin]) -> None:
 
 
 def mix_out(module: nn.Module) -> None:
-    if isinstance(module, Mixin):
-        module.__class__ = type(module).__bases__[1]
+    module.__class__ = _unmixed(type(module))
+
+
+def _unmixed(cls: type) -> type:
+    if not issubclass(cls, Mixin):
+        return cls
+    if Mixin in cls.__bases__[0].__bases__:
+        return cls.__bases__[1]
+    # A parametrisation or FSDP has put a subclass of its own on top.
+    return type(cls.__name__, tuple(map(_unmixed, cls.__bases__)), dict(vars(cls)))

@@ -1,5 +1,6 @@
 """Dotted paths into a model, and the wrappers that may lie along them."""
 
+import inspect
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -16,6 +17,11 @@ def follow(value: Any, path: str) -> Any:
     for name in path.split("."):
         value = getattr(value, name, None)
     return value
+
+
+def first_parameter(module: nn.Module) -> str:
+    """The keyword for what enters a module."""
+    return next(iter(inspect.signature(module.forward).parameters), "")
 
 
 def wrapped_name(module: nn.Module) -> str:

@@ -4,7 +4,6 @@ Each call runs a shallow copy of the modules between the model and its heads. So
 changed, threads share nothing, and `torch.compile` has no hook to miss.
 """
 
-import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,13 +14,13 @@ from torch import Tensor, nn
 from dpr.hosts import outputs
 from dpr.hosts.layout import Layout
 from dpr.hosts.mixins import Mixin, blank, subclass
-from dpr.hosts.paths import follow, join, unwrap, wrapped_name
+from dpr.hosts.paths import first_parameter, follow, join, unwrap, wrapped_name
 from dpr.hosts.scales import Deviation, Scale
 from dpr.hosts.site import Heads, locate
 from dpr.hosts.table import TSLIB
+from dpr.training import seeded
 
 _WINDOW_KEY = "insample_y"  # in neuralforecast's dictionary of inputs
-_DEVIATION = Deviation(1e-5)
 
 
 class Reading(NamedTuple):
@@ -60,14 +59,14 @@ class Tap:
         if site.heads and "B" not in self._layout.axes:
             raise ValueError(f"layout is {layout!r}, but should say where B is, and C if the head has one")
         self._heads = tuple(_unwrapped_path(model, join(site.root, path)) for path in site.heads)
-        self._window_name = next(iter(inspect.signature(inner.forward).parameters), "")
+        self._window_name = first_parameter(inner)
         self._key = host.forecast if host else "prediction"
         self._extra_tokens = bool(host and "transformer" in host.name.lower())  # for the time features
         self._last_channels = bool(host and host.library == TSLIB)  # many channels in, the last ones out
         # A module of the user's around a known host may normalise on its own account.
         known = host is not None and site.root == top and normalises is None
-        self._scale: Scale | None = host.scale if host and known else _DEVIATION if normalises else None
-        self._measured = known or normalises is not None
+        self._scale: Scale | None = host.scale if host and known else Deviation(1e-5)
+        self.normalises = self._scale is not None if known else normalises
         for path in site.heads:
             subclass(_Watched, type(model.get_submodule(join(site.root, path))))  # Dynamo cannot make one
 
@@ -75,22 +74,22 @@ class Tap:
         """Call `model(*args, **kwargs)`, without any DataParallel, DDP or `torch.compile` around it."""
         model = unwrap(model)[1]
         window = self._window(args, kwargs)
-        if not self._measured:
-            self._scale = _DEVIATION if self._normalises(model, window, args, kwargs) else None
-            self._measured = True
+        if self.normalises is None:
+            self.normalises = self._measure(model, window, args, kwargs)
         output, forecast, entered = self._run(model, args, kwargs)
         batch, _, channels = forecast.shape
         by_channel = bool(entered) and "C" in self._layout.axes
         scale = None
-        if self._scale is not None or not by_channel:
+        if self.normalises or not by_channel:
             fits = window.dim() == 3 and len(window) == batch and window.shape[2] >= channels
             if not fits or (window.shape[2] > channels and not self._last_channels):
                 raise ValueError(
                     f"the model maps shape {list(window.shape)} to {list(forecast.shape)}, "
                     "but should map [B, L, C] to [B, H, C]"
                 )
-            window = window[..., -channels:]
-            scale = None if self._scale is None else self._scale(model, window, output)
+            if window.shape[2] > channels:
+                window = window[..., -channels:]
+            scale = self._scale(model, window, output) if self._scale and self.normalises else None
         if by_channel:
             parts = [self._by_channel(x, batch, channels) for x in entered]
             features = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
@@ -130,36 +129,36 @@ class Tap:
 
     def _by_channel(self, x: Tensor, batch: int, channels: int) -> Tensor:
         """[B, C, F] from what entered a head."""
-        layout, shape = self._layout, list(x.shape)
+        layout, shape = self._layout, x.shape
         layout.check(x)
-        group, rows = layout.groups[layout.dim("C")], layout.dim("B")
+        group, rows = layout.groups[layout.dims["C"]], layout.dims["B"]
         if "d" in group:
             raise ValueError(f"layout is {layout.text!r}, but should not join C with d here")
         if group == "C":
-            x = x.movedim((rows, layout.dim("C")), (0, 1))
+            x = x if layout.axes.startswith("BC") else x.movedim((rows, layout.dims["C"]), (0, 1))
             x = x[:, :channels] if self._extra_tokens else x
         elif x.shape[rows] == batch * channels:
             x = x.movedim(rows, 0).unflatten(0, (batch, channels) if group == "BC" else (channels, batch))
             x = x if group == "BC" else x.transpose(0, 1)
         if x.shape[:2] != (batch, channels) or (group != "C" and x.dim() == len(shape)):
             raise ValueError(
-                f"the head got shape {shape}, which does not fit layout {layout.text!r} with B = {batch} and "
-                f"C = {channels}: pass the right layout="
+                f"the head got shape {list(shape)}, which does not fit layout {layout.text!r} with "
+                f"B = {batch} and C = {channels}: pass the right layout="
             )
         return x.flatten(2)
 
     @torch.no_grad()
-    def _normalises(
+    def _measure(
         self, model: nn.Module, window: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> bool:
         """Whether a larger window makes the forecast as much larger, and leaves the heads' input alone."""
         factor, tolerance = 8, 0.1  # a model that does not normalise is off by about 7 or 7 / 8
-        noise = torch.randn(window.shape, generator=torch.Generator().manual_seed(0)).to(window)
+        noise = torch.randn(window.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(window)
         first, runs = args[0] if args else kwargs[self._window_name], []
         for probe in noise.clone(), factor * noise:
             given = {**first, _WINDOW_KEY: probe} if isinstance(first, Mapping) else probe
             call = ((given, *args[1:]), kwargs) if args else (args, kwargs | {self._window_name: given})
-            with torch.random.fork_rng(devices=[]):  # some attention samples its keys, even in evaluation
+            with seeded(0, window.device):  # some attention samples its keys, even in evaluation
                 runs.append(self._run(_evaluating(model), *call))
         (_, small, entered), (_, large, entered_again) = runs
         pairs = [(small, large / factor), *zip(entered, entered_again, strict=True)]
@@ -168,8 +167,9 @@ class Tap:
 
 class _Watched(Mixin):
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        self._seen.append(args[0] if args else next(iter(kwargs.values())))
-        return super().forward(*args, **kwargs)  # type: ignore[misc]
+        head: Any = super()
+        self._seen.append(args[0] if args else kwargs[first_parameter(head)])
+        return head.forward(*args, **kwargs)
 
 
 def _predicts_distribution(host: nn.Module) -> bool:

@@ -82,7 +82,7 @@ class PCR(nn.Module):
         if bank.solved:  # a search that is too large is refused now, not after a pass over the data
             solve_weights(torch.eye(bank.experts, device="cpu")[None], torch.eye(1, experts, device="cpu"), k)
 
-        self.backbone = copy.deepcopy(backbone).eval().requires_grad_(False)
+        self.backbone = _frozen_copy(backbone)
         self._tap = Tap(self.backbone, head, layout, normalises)
         tensors = itertools.chain(backbone.parameters(), backbone.buffers())
         like = next((t for t in tensors if t.is_floating_point()), torch.empty(0))
@@ -214,6 +214,7 @@ class PCR(nn.Module):
     def get_extra_state(self) -> Tensor:
         """The names and the report, as the bytes of JSON: a state of tensors alone suits safetensors."""
         record = {"options": self.options, "channels": self.channels, "report": self.report}
+        record["normalises"] = self._tap.normalises  # measured again, on other windows, it might differ
         return torch.frombuffer(bytearray(json.dumps(record).encode()), dtype=torch.uint8).clone()
 
     def set_extra_state(self, state: Tensor) -> None:
@@ -221,6 +222,7 @@ class PCR(nn.Module):
         if record["options"] != self.options:
             raise ValueError(f"the state is of a PCR with {record['options']}, not {self.options}")
         self.channels, self.report = tuple(record["channels"]), record["report"]
+        self._tap.normalises = record.get("normalises", self._tap.normalises)
 
     def _source(self, name: str, batches: Batches, names: tuple[str, ...] | None) -> Source:
         device = self.correction.alpha.device
@@ -238,6 +240,13 @@ class PCR(nn.Module):
     def _check_fitted(self) -> None:
         if not self.channels:
             raise RuntimeError("this PCR has no weights yet: call fit, or load_state_dict")
+
+
+def _frozen_copy(model: nn.Module) -> nn.Module:
+    """`deepcopy` alone refuses a tensor that is kept from a forward pass, as `weight_norm`'s weight is."""
+    held = [value for module in model.modules() for value in vars(module).values()] + list(model.buffers())
+    detached = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
+    return copy.deepcopy(model, detached).eval().requires_grad_(False)
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:

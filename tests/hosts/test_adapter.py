@@ -1,43 +1,15 @@
-"""`attach_dpr` on models of the user's own, and with the rest of PyTorch."""
+"""Where `attach_dpr` puts the layer in a model of the user's own, and what it refuses."""
 
 import copy
-import datetime
 import pickle
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from dpr import DPRNet, attach_dpr, detach_dpr
+from tests.hosts.net import Net, P
 from tests.hosts.zoo import B, C, D, H, L, build, by_hand, randomise
-
-P = 3
-# Kept for good. Gloo's destructor joins its threads under the GIL, which one that just worked may need.
-GROUPS = []
-
-
-def contiguous(h):
-    return h.contiguous()
-
-
-class Net(nn.Module):
-    """Hands its head whatever `arrange` makes of the hidden state [B, C, P, D]."""
-
-    def __init__(self, head=None, arrange=contiguous):
-        super().__init__()
-        self.embed, self.head, self.spare = nn.Linear(D, D), head or nn.Linear(D, 2), nn.Linear(D, D)
-        self.arrange = arrange
-
-    def forward(self, x):
-        return self.head(self.arrange(self.embed(x)))
-
-
-@pytest.fixture
-def x():
-    torch.manual_seed(0)
-    return torch.randn(B, C, P, D)
 
 
 @pytest.mark.parametrize(
@@ -79,6 +51,27 @@ def test_an_expanded_input_and_a_call_by_keyword(x):
     expected = nn.functional.linear(layer(model.arrange(model.embed(x))), *model.head.parameters())
     torch.testing.assert_close(model(x), expected)
     assert torch.equal(model.head(input=x), model.head(x))
+
+
+def test_a_decorated_head_takes_its_input_by_keyword(x):
+    class Masked(nn.Linear):
+        @torch.enable_grad()
+        def forward(self, hidden, mask=1):
+            return super().forward(hidden) * mask
+
+    model = Net(Masked(D, 2))
+    randomise(attach_dpr(model, head="head"))
+    call = torch.compile(lambda x: model.head(mask=2, hidden=x), fullgraph=True, backend="eager")
+    assert torch.equal(call(x), 2 * model.head(x))
+
+
+def test_a_lazy_head_is_refused_until_it_has_run(x):
+    model = Net(nn.LazyLinear(2))
+    with pytest.raises(ValueError, match="call the model once"):
+        attach_dpr(model, head="head", d_model=D)
+    before = model(x)
+    randomise(attach_dpr(model, head="head"))
+    assert not torch.allclose(model(x), before)
 
 
 def test_the_layer_takes_the_heads_width_device_and_dtype():
@@ -148,52 +141,6 @@ def test_attaching_twice_is_refused_and_detaching_leaves_no_trace():
         detach_dpr(model)
 
 
-def test_each_model_of_a_parent_has_its_own_layer(x):
-    parent = nn.ModuleList([Net(), Net()])
-    before = [model(x) for model in parent]
-    layers = [attach_dpr(model, head="head") for model in parent]
-    randomise(layers[0])
-    restored = copy.deepcopy(parent)
-    randomise(restored[0].dpr)
-    restored.load_state_dict(parent.state_dict())
-    assert torch.equal(restored[0](x), parent[0](x))
-    assert [torch.equal(model(x), y) for model, y in zip(restored, before, strict=True)] == [False, True]
-    with pytest.raises(ValueError, match="2 attached DPR layers: pass one"):
-        detach_dpr(parent)
-    assert [detach_dpr(model) for model in parent] == layers
-
-    attach_dpr(parent, head="0.head")
-    with pytest.raises(ValueError, match="already has DPR"):
-        attach_dpr(parent[0], head="head")
-
-
-def test_an_optimiser_that_would_never_train_the_layer_raises(x):
-    def step(optimiser):
-        model(x).sum().backward()
-        optimiser.step()
-
-    model = Net()
-    early = torch.optim.SGD(model.parameters(), 0.01)
-    step(early)
-    attach_dpr(model, head="head")
-    step(torch.optim.SGD(Net().parameters()))
-    with pytest.raises(RuntimeError, match="make the optimiser after attach_dpr"):
-        step(early)
-    its_own = torch.optim.SGD(model.dpr.parameters(), 0.01)
-    step(early)
-    step(its_own)
-    assert model.dpr.gamma != 0
-    del its_own
-    step(torch.optim.SGD(model.head.parameters()))  # a trained layer may be left alone
-
-    detach_dpr(model)
-    layer = attach_dpr(model, head="head")
-    with pytest.raises(RuntimeError, match="make the optimiser after attach_dpr"):
-        step(early)
-    layer.requires_grad_(False)
-    step(early)
-
-
 def test_an_initialiser_knows_the_head_and_leaves_the_layer_alone(x):
     def initialise(module):
         if type(module) is nn.Linear:
@@ -205,15 +152,6 @@ def test_an_initialiser_knows_the_head_and_leaves_the_layer_alone(x):
     assert torch.equal(model.apply(initialise)(x), plain.apply(initialise)(x))
     randomise(layer)
     assert not torch.allclose(model(x), plain(x))
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
-def test_a_later_cast_takes_the_layer_along(x, dtype):
-    model = Net()
-    layer = randomise(attach_dpr(model, head="head"))
-    expected = model(x).to(dtype)
-    torch.testing.assert_close(model.to(dtype)(x.to(dtype)), expected, atol=0.02, rtol=0)
-    assert {p.dtype for p in layer.parameters()} == {dtype}
 
 
 def test_a_known_host_is_found_in_subclasses_and_wrappers():
@@ -228,48 +166,6 @@ def test_a_known_host_is_found_in_subclasses_and_wrappers():
     with pytest.raises(ValueError, match=r"holds 2 known forecasters.*'2\.head'"):
         attach_dpr(model)
     assert attach_dpr(model, head="0.head").kernel_sizes == (1,)
-
-
-@pytest.mark.parametrize("nested", [False, True])
-def test_an_old_checkpoint_loads_strictly_and_gives_its_old_outputs(x, nested):
-    model = nn.Sequential(nn.DataParallel(Net())) if nested else Net()
-    old, before = copy.deepcopy(model.state_dict()), model(x)
-    layer = attach_dpr(model, head="0.head" if nested else "head")
-    model.load_state_dict(old)
-    randomise(layer)
-    new, after = copy.deepcopy(model.state_dict()), model(x)
-    model.load_state_dict(dict(list(old.items())[:1]), strict=False)
-    assert torch.equal(model(x), after)
-    with pytest.warns(match="no DPR weights"):
-        model.load_state_dict(old)
-    assert torch.equal(model(x), before)
-    model.load_state_dict(new)
-    assert torch.equal(model(x), after)
-    with pytest.raises(RuntimeError, match=r"Missing key.*dpr\.basis"):
-        model.load_state_dict({key: value for key, value in new.items() if "basis" not in key})
-    detach_dpr(model)
-    with pytest.raises(RuntimeError, match=r"Unexpected key.*dpr\.basis"):
-        model.load_state_dict(new)
-
-
-@pytest.mark.parametrize("assign", [False, True])
-def test_an_old_checkpoint_fills_a_model_built_without_memory(x, assign, nan_filled):
-    trained, model = Net(), Net().to("meta")
-    attach_dpr(model, head="head")
-    (model if assign else model.to_empty(device="cpu")).load_state_dict(trained.state_dict(), assign=assign)
-    assert torch.equal(model(x), trained(x))
-
-
-def test_a_copy_uses_its_own_layer(x):
-    model = Net()
-    before = model(x)
-    attach_dpr(model, head="head")
-    for other in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
-        randomise(other.dpr)
-        assert not torch.equal(other.head(x), model.head(x))
-        detach_dpr(other)
-        assert torch.equal(other(x), before)
-    assert torch.equal(model(x), before)
 
 
 def test_a_sequential_does_not_call_the_layer_as_a_step(x):
@@ -295,70 +191,3 @@ def test_nor_does_a_module_list(x):
     before = model(x)
     attach_dpr(model, head="*")
     torch.testing.assert_close(model(x), before, atol=0, rtol=0)
-
-
-def test_a_graph_compiled_earlier_is_not_reused(x):
-    model = Net()
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    before = compiled(x)
-    layer = randomise(attach_dpr(compiled, head="head"))
-    after = compiled(x)
-    assert not torch.allclose(after, before)
-    torch.testing.assert_close(after, model(x))
-    gradients = [torch.autograd.grad(y.sum(), list(layer.parameters())) for y in (after, model(x))]
-    torch.testing.assert_close(*gradients)
-    detach_dpr(compiled)
-    assert torch.equal(compiled(x), before)
-
-
-def test_each_replica_of_data_parallel_uses_its_own_layer(x, monkeypatch):
-    def broadcast(tensors, devices, detach=False):  # the one step of `replicate` that needs GPUs
-        return [[tensor * (1 + device) for tensor in tensors] for device in devices]
-
-    monkeypatch.setitem(nn.parallel.replicate.__globals__, "_broadcast_coalesced_reshape", broadcast)
-    model = Net()
-    randomise(attach_dpr(nn.DataParallel(model), head="head"))
-    doubled, before = copy.deepcopy(model), model(x)
-    doubled.load_state_dict({key: 2 * value for key, value in model.state_dict().items()})
-    first, second = nn.parallel.replicate(model, [0, 1])
-    assert torch.equal(second(x), doubled(x))
-    assert torch.equal(first(x), before)
-    assert torch.equal(model(x), before)
-    second(x).sum().backward()
-    assert model.dpr.basis.grad.any()
-
-
-@pytest.mark.parametrize("wrapped_first", [False, True])
-def test_ddp_keeps_the_ranks_layers_equal(x, wrapped_first, monkeypatch):
-    store, models = dist.HashStore(), [Net(), Net()]
-
-    def rank(index):
-        options = dist.ProcessGroupGloo._Options()
-        options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-        options._timeout = datetime.timedelta(seconds=60)
-        group = dist.ProcessGroup(store, index, 2)
-        GROUPS.append(group)
-        gloo = dist.ProcessGroup.BackendType.GLOO
-        group._set_default_backend(gloo)
-        group._register_backend(torch.device("cpu"), gloo, dist.ProcessGroupGloo(store, index, 2, options))
-        model = models[index]
-        del model.spare
-        if not wrapped_first:
-            attach_dpr(model, head="head", gamma=1.0)
-        wrapper = nn.parallel.DistributedDataParallel(model, process_group=group)
-        if wrapped_first:
-            attach_dpr(wrapper, head="head", gamma=1.0)
-        wrapper(x[index : index + 1]).square().mean().backward()
-        return wrapper
-
-    with ThreadPoolExecutor(2) as pool:
-        wrappers = list(pool.map(rank, range(2)))
-    whole = copy.deepcopy(models[0])
-    expected = torch.autograd.grad(whole(x).square().mean(), list(whole.parameters()))
-    for model in models:
-        torch.testing.assert_close([p.grad for p in model.parameters()], list(expected))
-    if wrapped_first:
-        detach_dpr(wrappers[0])
-        monkeypatch.setattr(dist, "is_initialized", lambda: True)  # as where a process is one rank
-        with pytest.raises(ValueError, match="pass that wrapper"):
-            attach_dpr(wrappers[0].module, head="head")

@@ -257,7 +257,7 @@ def test_neuralforecast_fits_saves_and_reloads(tmp_path):
     pd.testing.assert_frame_equal(loaded, forecaster.predict(), check_like=True, check_exact=True)
 
 
-def test_basicts_trains_and_saves(tmp_path, monkeypatch):
+def test_basicts_trains_and_saves_under_its_default_decay(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     patchtst, built = library("basicts.models.PatchTST"), []
 
@@ -274,11 +274,13 @@ def test_basicts_trains_and_saves(tmp_path, monkeypatch):
         model=Adapted,
         model_config=patchtst.PatchTSTConfig(input_len=L, output_len=H, num_features=C, hidden_size=D),
         dataset_name="toy", input_len=L, output_len=H, use_timestamps=False, num_epochs=1, gpus=None,
-        optimizer_params={"lr": 0.01, "weight_decay": 0}, ckpt_save_strategy=1,
+        ckpt_save_strategy=1,
     )  # fmt: skip
     library("basicts").BasicTSLauncher.launch_training(config)
     saved = torch.load(next(tmp_path.rglob("*best*.pt")), weights_only=False)["model_state_dict"]
     assert saved["dpr.gamma"] == built[0].gamma != 0
+    assert config.optimizer_params["weight_decay"] > 0
+    assert saved["dpr.tau"] == 1  # in the one step, at gamma = 0, only decay could move it
 
 
 def test_a_checkout_is_recognised_under_any_name():

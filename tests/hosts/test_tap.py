@@ -89,6 +89,19 @@ def test_what_cannot_be_read_is_refused(x, head, layout, message):
         Tap(model, head, layout).read(model, x)
 
 
+def test_a_heads_input_is_found_among_its_keywords(x):
+    class Head(nn.Linear):
+        def forward(self, hidden, shift):
+            return super().forward(hidden) + shift
+
+    class Shifted(nn.Sequential):
+        def forward(self, x):
+            return self[0](shift=x.mT[..., :1], hidden=x.mT).mT
+
+    model = Shifted(Head(L, H))
+    assert torch.equal(Tap(model, "0").read(model, x).features, x.mT)
+
+
 def test_the_features_are_those_after_an_adapter(x):
     model = Mine().eval()
     tap, layer = Tap(model, "out"), randomise(attach_dpr(model, head="out", layout="B C d"))

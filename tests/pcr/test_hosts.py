@@ -32,6 +32,25 @@ def test_a_users_model_is_called_with_its_own_arguments():
     assert mse(lambda x: restored(x, shift=1.0) - 1, planted(seed=1)) < 0.1 * mse(model, planted(seed=1))
 
 
+def test_a_loaded_pcr_keeps_the_normalisation_that_its_fit_measured():
+    torch.manual_seed(0)
+    pcr = PCR(Custom(), head="last", routing="global")
+    pcr.fit(planted(40), planted(40), rounds=1)
+    restored, calls, x = PCR(Custom(), **pcr.options), [], planted(1)[0][0]
+    restored.load_state_dict(pcr.state_dict())
+    restored.backbone.body.register_forward_hook(lambda *_: calls.append(1))
+    assert torch.equal(restored(x), pcr(x))
+    assert len(calls) == 1
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_backbone_may_keep_tensors_that_have_a_gradient():
+    model, x = Custom(), planted(1)[0][0]
+    nn.utils.weight_norm(model.body)
+    model.latest = model(x)
+    assert torch.equal(PCR(model, head="last")(x), model.latest)
+
+
 @pytest.mark.parametrize("host", ["basicts-PatchTST", "basicts-iTransformer"])
 def test_a_third_party_model_is_corrected(host):
     case = zoo.build(host)
