@@ -1,11 +1,13 @@
 """DLinear (Zeng et al., 2023). The axis letters are explained in `dpr.models`."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dpr.checks import check_counts
-from dpr.models.parts import check_window
+from dpr.models.parts import check_window, register_constant
 
 
 class DecomposedLinear(nn.Module):
@@ -22,15 +24,23 @@ class DecomposedLinear(nn.Module):
         self.trend_weight = nn.Parameter(torch.full((horizon, lookback), 1 / lookback))
         self.remainder_weight = nn.Parameter(torch.full((horizon, lookback), 1 / lookback))
         self.bias = nn.Parameter(torch.zeros(horizon))
-        # Past either end of the window, its first or last value is repeated.
-        taps = torch.arange(lookback)[:, None] + torch.arange(kernel_size) - kernel_size // 2
-        averaging = torch.zeros(lookback, lookback)
-        averaging.scatter_add_(1, taps.clamp(0, lookback - 1), torch.full(taps.shape, 1 / kernel_size))
-        self.register_buffer("averaging", averaging, persistent=False)
+        register_constant(self, "averaging", partial(_averaging, lookback, kernel_size))
 
     def forward(self, x: Tensor) -> Tensor:
+        horizon, lookback = self.trend_weight.shape
+        eager_inference = not (self.training or torch.compiler.is_compiling() or torch.jit.is_tracing())
+        if eager_inference and x.numel() * (lookback + horizon) < horizon * lookback**2:
+            trend = F.linear(x, self.averaging)  # for a few windows, the fold would be most of the work
+            return F.linear(trend, self.trend_weight) + F.linear(x - trend, self.remainder_weight, self.bias)
         weight = self.remainder_weight + (self.trend_weight - self.remainder_weight) @ self.averaging
         return F.linear(x, weight, self.bias)
+
+
+def _averaging(lookback: int, kernel_size: int) -> Tensor:
+    """[L, L]: a row for each step's average. Past either end, the first or last value is repeated."""
+    taps = torch.arange(lookback)[:, None] + torch.arange(kernel_size) - kernel_size // 2
+    shares = torch.full(taps.shape, 1 / kernel_size)
+    return torch.zeros(lookback, lookback).scatter_add_(1, taps.clamp(0, lookback - 1), shares)
 
 
 class DLinear(nn.Module):

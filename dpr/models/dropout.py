@@ -12,8 +12,11 @@ class Dropout(nn.Dropout):
     """The distribution of `nn.Dropout`, whose draws take up to a third of a training step on a CPU."""
 
     def forward(self, x: Tensor) -> Tensor:
-        sparse = self.training and x.is_cpu and self.p < 1 and not torch.compiler.is_compiling()
-        if not sparse or x.numel() * self.p < _FEWEST_DROPPED:
+        sparse = self.training and x.is_cpu and self.p < 1
+        # A graph would keep one size's number of draws for every other size.
+        if not sparse or torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return super().forward(x)
+        if x.numel() * self.p < _FEWEST_DROPPED:
             return super().forward(x)
         return (x.reshape(-1) * (1 / (1 - self.p))).index_fill_(0, _dropped(x.numel(), self.p), 0).view_as(x)
 

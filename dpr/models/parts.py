@@ -1,5 +1,8 @@
 """Parts that the built-in forecasters share. The axis letters are explained in `dpr.models`."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
@@ -21,6 +24,19 @@ def normalise(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     centred = x - mean
     std = (centred.square().mean(-1, keepdim=True) + WINDOW_EPS).sqrt()
     return centred / std, mean, std
+
+
+def register_constant(module: nn.Module, name: str, make: Callable[[], Tensor]) -> None:
+    """A buffer that is not saved. Loading makes it again, as a model built on the meta device has none."""
+    module.register_buffer(name, make(), persistent=False)
+    module.register_load_state_dict_post_hook(partial(_refill, name, make))
+
+
+def _refill(name: str, make: Callable[[], Tensor], module: nn.Module, _: object) -> None:
+    if module.get_buffer(name).is_meta:
+        setattr(module, name, make().to(next(module.parameters())))
+    else:
+        module.get_buffer(name).copy_(make())
 
 
 class RevIN(nn.Module):
@@ -67,7 +83,7 @@ class PatchEmbedding(nn.Module):
         if learned:
             self.position = nn.Parameter(torch.empty(self.num_patches, d_model).uniform_(-0.02, 0.02))
         else:
-            self.register_buffer("position", _sinusoids(self.num_patches, d_model), persistent=False)
+            register_constant(self, "position", partial(_sinusoids, self.num_patches, d_model))
 
     def forward(self, x: Tensor) -> Tensor:
         padded = torch.cat([x, x[..., -1:].expand(-1, -1, self.padding)], -1)

@@ -15,9 +15,8 @@ class TokenBatchNorm(nn.BatchNorm1d):
     def forward(self, h: Tensor) -> Tensor:
         tokens = h.flatten(0, -2)
         if self.training and tokens.shape[0] == 1:  # an epoch's last batch: one token has no variance
-            return F.batch_norm(tokens, self.running_mean, self.running_var, self.weight, self.bias).view_as(
-                h
-            )
+            statistics = self.running_mean, self.running_var
+            return F.batch_norm(tokens, *statistics, self.weight, self.bias).view_as(h)
         return super().forward(tokens).view_as(h)
 
 

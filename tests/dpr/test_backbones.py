@@ -53,9 +53,19 @@ def test_a_forecast_follows_its_windows_level_and_scale(name):
     torch.testing.assert_close(model(5 * x + 20), 5 * model(x) + 20, atol=1e-4, rtol=1e-5)
 
 
-@pytest.mark.parametrize("lookback", [7, 40])
-def test_dlinear_is_one_map_of_the_trend_plus_one_of_the_remainder(lookback):
-    model, x = DLinear(lookback, 5, 3), torch.randn(4, 3, lookback)
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_checkpoint_fills_a_model_built_without_memory(name, assign, nan_filled):
+    trained, x = small(name).eval(), torch.randn(4, 24, 3)
+    with torch.device("meta"):
+        model = small(name).eval()
+    (model if assign else model.to_empty(device="cpu")).load_state_dict(trained.state_dict(), assign=assign)
+    assert torch.equal(model(x), trained(x))
+
+
+@pytest.mark.parametrize(("batch", "lookback"), [(4, 7), (4, 40), (1, 40)])  # the last is too few to fold
+def test_dlinear_is_one_map_of_the_trend_plus_one_of_the_remainder(batch, lookback):
+    model, x = DLinear(lookback, 5, 3).eval(), torch.randn(batch, 3, lookback)
     head = model.head
     for parameter in head.parameters():
         nn.init.normal_(parameter, std=0.2)

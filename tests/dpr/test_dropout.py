@@ -52,3 +52,9 @@ def test_works_under_vmap():
     kept = torch.vmap(Dropout(0.1), randomness="different")(torch.ones(2, 20_000)) != 0
     assert kept.float().mean(1).tolist() == pytest.approx([0.9, 0.9], abs=0.02)
     assert not torch.equal(*kept)
+
+
+@pytest.mark.filterwarnings("ignore")  # TorchScript is deprecated
+def test_a_trace_drops_from_all_of_a_larger_input():
+    traced = torch.jit.trace(Dropout(0.1), torch.ones(20_000), check_trace=False)
+    assert traced(torch.ones(80_000))[-1000:].min() == 0
