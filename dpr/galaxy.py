@@ -5,6 +5,8 @@ unit variance, with rho = 0.6 + 0.3 s. Channel c is of family c % 4, and sums it
 share (1 - s) / 4 of its variance comes from each, and s more from its family's. s is the separation.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from dpr.checks import check_counts
@@ -12,6 +14,7 @@ from dpr.checks import check_counts
 DELAYS = (24, 40, 56, 72)
 MOST_VALUES = 10**9  # 4 GB of series
 MOST_WINDOW = 8192  # the exact errors take the cube of look-back + horizon
+_BLOCK = 2**16  # values spelled at a time, so that their text stays in the cache
 
 
 def generate(separation: float, channels: int = 512, steps: int = 12_000, seed: int = 0) -> np.ndarray:
@@ -59,6 +62,21 @@ def exact_errors(
         "shared_mse": least_error(sizes @ autocovariances),
         "specific_mse": float(sizes @ [least_error(each) for each in autocovariances]),
     }
+
+
+def as_csv(series: np.ndarray) -> Iterator[bytes]:
+    """The pieces of a CSV file with four decimals, which adds 1e-9 to an MSE.
+
+    That leaves only about 100,000 numbers, so each is spelled once and then looked up.
+    """
+    steps, channels = series.shape
+    yield ",".join(f"c{channel}" for channel in range(channels)).encode() + b"\n"
+    low, high = (round(float(value) * 1e4) for value in (series.min(), series.max()))
+    spellings = np.array([b"%9.4f," % (units / 1e4) for units in range(low, high + 1)])
+    for block in np.array_split(series, min(steps, 1 + series.size // _BLOCK)):
+        text = spellings[np.rint(block.astype(float) * 1e4).astype(int) - low].view(np.uint8)
+        text[:, -1] = ord("\n")
+        yield text.tobytes().translate(None, b" ")
 
 
 def _mixture(separation: float) -> tuple[float, np.ndarray]:

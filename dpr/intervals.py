@@ -27,7 +27,9 @@ _SHAPE_PRIOR = 20  # independent errors at which a channel's own shape counts as
 _GROWTH_PRIOR = 60  # more for its growth by step, where a large error would otherwise excuse itself
 _SCALE_PRIOR = 2  # in values, for its size: channels differ far more in that
 _FLOOR_PRIOR, _FLOOR_WINDOWS = 30, 64  # independent errors again, against a sample of those in training
-_TINY = 1e-9  # in standardised units
+_SHIFT_SHARE = 0.85  # of a window's variance; a step explains 0.75 of a trend's, and 0.81 of a sine's
+_SHIFT_SIZE = 3  # times the usual movement
+_TINY, _FLAT = 1e-9, 1e-5  # in standardised units; a flat window's movement is its mean's rounding error
 
 
 def check_level(level: object) -> None:
@@ -52,8 +54,9 @@ class Intervals(NamedTuple):
         horizon, channels = windows.horizon, windows.view.shape[-1]
         model.eval()
         most = max(_LEAST_WINDOWS, _MOST_ERRORS // (horizon * channels))
-        pairs = [((model(x) - y).cpu(), _movement(x).cpu()) for x, y in windows.sample(batch_size, most)]
-        errors, movements = (torch.cat(part) for part in zip(*pairs, strict=True))
+        # The movement first, here and below: a user's model may write to its input.
+        pairs = [(_movement(x).cpu(), (model(x) - y).cpu()) for x, y in windows.sample(batch_size, most)]
+        movements, errors = (torch.cat(part) for part in zip(*pairs, strict=True))
         del pairs
         movement = movements.mean((0, 1))
         errors /= _activity(movements, movement)
@@ -85,7 +88,8 @@ class Intervals(NamedTuple):
         typical = torch.from_numpy(self.typical)[_step_groups(training.horizon)]
         sums = torch.zeros(2, typical.shape[1])
         for inputs, targets in training.sample(batch_size, _FLOOR_WINDOWS):
-            ratios = ((model(inputs) - targets).abs_() / self.activity(inputs)).cpu() / typical
+            activity = self.activity(inputs)
+            ratios = ((model(inputs) - targets).abs_() / activity).cpu() / typical
             sums += torch.stack([ratios.nansum((0, 1)), (~ratios.isnan()).sum((0, 1))])
         excess = (sums[0] / sums[1]).nan_to_num(1, posinf=1).clamp(min=1).numpy()
         return self._replace(typical=self.typical * excess ** (_FLOOR_PRIOR / (_FLOOR_PRIOR + self.samples)))
@@ -109,8 +113,21 @@ class Intervals(NamedTuple):
         """[B, 1, C], by which to multiply `half_widths`."""
         return _activity(_movement(inputs), torch.from_numpy(self.movement).to(inputs.device))
 
+    def shifted(self, inputs: Tensor) -> np.ndarray:
+        """[B, C]: whether a window is mostly one step between two levels, and a far larger one than usual."""
+        centred, length = inputs - inputs.mean(1, keepdim=True), inputs.shape[1]
+        before = torch.arange(1, length, device=inputs.device)[:, None]  # the rows before the step
+        explained = centred.cumsum(1)[:, :-1].square() * length / (before * (length - before))
+        # One odd value at either end is a spike, for all that the window can tell.
+        is_step = (explained[:, 1:-1] > _SHIFT_SHARE * centred.square().sum(1, keepdim=True)).any(1)
+        is_large = _movement(inputs)[:, 0].cpu().numpy() > _SHIFT_SIZE * np.maximum(self.movement, _FLAT)
+        return is_step.cpu().numpy() & is_large
+
     def _quantile(self, depths: np.ndarray) -> np.ndarray:
-        return np.array([np.interp(d, _DEPTHS, q) for d, q in zip(depths, self.quantiles.T, strict=True)])
+        """Each channel's quantile, at a depth of its own."""
+        places, channels = np.interp(depths, _DEPTHS, np.arange(len(_DEPTHS))), np.arange(len(depths))
+        below, above = (self.quantiles[side(places).astype(int), channels] for side in (np.floor, np.ceil))
+        return below + places % 1 * (above - below)
 
 
 class Coverage:
@@ -140,7 +157,7 @@ def _movement(inputs: Tensor) -> Tensor:
 
 def _activity(movement: Tensor, usual: Tensor) -> Tensor:
     # Half of the width is fixed: a calm window can still be followed by a jump.
-    return (1 + torch.where(usual > _TINY, movement / usual, 1)) / 2
+    return (1 + torch.where(usual > _FLAT, movement / usual, 1)) / 2
 
 
 def _step_groups(horizon: int) -> Tensor:

@@ -15,12 +15,15 @@ import json
 import os
 import shutil
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.torch
 from torch import Tensor
+
+from dpr.outputs import check_folder
 
 FORMAT_VERSION = 2
 PICTURES = ("forecast.png", "training.png", "routing.png", "experts.png")
@@ -30,19 +33,13 @@ _DIGITS = 12  # of the hash, in the weights' name
 
 def check_destination(folder: str | Path, overwrite: bool) -> None:
     """Raise unless a run can be written to `folder`. Creates nothing, so call it before training too."""
-    path = Path(folder).absolute()
-    nearest = next(p for p in (path, *path.parents) if os.path.lexists(p))
-    if not nearest.is_dir():
-        raise NotADirectoryError(f"cannot write a run to {folder}: {nearest} is not a folder")
-    if nearest == path and not overwrite:
+    path = Path(folder)
+    check_folder(path, f"a run to {folder}")
+    if path.exists() and not overwrite:
         unfinished = checkpoint_in(path).exists()
         if unfinished or any(p.name != _CHECKPOINT for p in path.iterdir()):
             why = "holds an unfinished run" if unfinished else "is not empty"
             raise FileExistsError(f"{folder} {why}; choose another folder, or ask to overwrite it")
-    try:
-        tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        raise type(error)(f"cannot write a run to {folder}: {error.strerror}") from None
 
 
 def is_run(folder: str | Path) -> bool:
@@ -76,10 +73,7 @@ def discard_checkpoint(folder: str | Path) -> None:
 def write(folder: str | Path, record: dict[str, Any], tensors: dict[str, Tensor], overwrite: bool) -> None:
     """Write a run, and clear away what an unfinished one left. Other files in the folder are left alone."""
     check_destination(folder, overwrite)
-    # Copied, because safetensors refuses tied weights.
-    weights = safetensors.torch.save(
-        {n: t.detach().to("cpu", copy=True).contiguous() for n, t in tensors.items()}
-    )
+    weights = safetensors.torch.save(storable(tensors))
     digest = hashlib.sha256(weights).hexdigest()
     record = {"format_version": FORMAT_VERSION, "weights_sha256": digest, **record}
     files = {
@@ -91,10 +85,7 @@ def write(folder: str | Path, record: dict[str, Any], tensors: dict[str, Tensor]
     path.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path, prefix=_STAGING) as staging:
         for name, content in files.items():
-            with open(Path(staging, name), "wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
+            write_through(Path(staging, name), content)
         if is_run(path):  # the old run's pictures must not pass for the new one's
             for name in PICTURES:
                 (path / name).unlink(missing_ok=True)
@@ -136,6 +127,27 @@ def read(folder: str | Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         return record, safetensors.torch.load(weights)
     except safetensors.SafetensorError as error:
         raise damaged(folder, f"{file.name} is not a safetensors file") from error
+
+
+def storable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Contiguous copies, since safetensors refuses tied weights and strides."""
+    for name, value in tensors.items():
+        if not isinstance(value, Tensor):  # a module's `get_extra_state` may return anything
+            raise TypeError(f"{name} is a {type(value).__name__}, but only tensors can be saved")
+    return {name: t.detach().to("cpu", copy=True).contiguous() for name, t in tensors.items()}
+
+
+def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Undo `state_dict(prefix=prefix)`."""
+    return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
+
+
+def write_through(path: Path, content: bytes) -> None:
+    """Write all the way to the disk, so that a rename cannot get there first."""
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def damaged(folder: str | Path, why: str) -> ValueError:

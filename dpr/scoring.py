@@ -11,6 +11,14 @@ from dpr.data.windows import Windows
 from dpr.layer import DPR, dpr_layers
 
 
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each batch's activations to the system, and faulting them in again.
+
+    It keeps twice the largest block that was ever freed, counting blocks of up to 32 MiB (see mallopt).
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+
+
 @torch.no_grad()
 def score(
     model: nn.Module,
@@ -23,9 +31,10 @@ def score(
     `observe` is given each batch's inputs and absolute errors, which are NaN where the target is missing.
     """
     model.eval()
+    keep_freed_memory()
     sums = torch.zeros(3, dtype=torch.float64, device=windows.view.device)
     for inputs, targets in windows.batches(batch_size):
-        errors = (model(inputs) - targets).abs_()
+        errors = (model(inputs.clone() if observe else inputs) - targets).abs_()  # it may write to them
         if observe:
             observe(inputs, errors)
         sums[2] += errors.numel()
@@ -48,11 +57,12 @@ class DPRWatch(contextlib.ExitStack):
         self._backends: set[str] = set()
         self._total, self._count = 0.0, 0
         for layer in dpr_layers(model):
-            self.enter_context(layer.register_forward_pre_hook(self._record))
+            self.enter_context(layer.register_forward_pre_hook(self._record, with_kwargs=True))
 
-    def _record(self, layer: DPR, arguments: tuple[Tensor, ...]) -> None:
-        modulation = layer.modulation(arguments[0])
-        self._backends.add(layer.backend_for(arguments[0]))
+    def _record(self, layer: DPR, arguments: tuple[Tensor, ...], keywords: dict[str, Any]) -> None:
+        x = arguments[0] if arguments else keywords["x"]
+        modulation = layer.modulation(x)
+        self._backends.add(layer.backend_for(x))
         self._total += modulation.abs().sum().item()
         self._count += modulation.numel()
 

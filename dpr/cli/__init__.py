@@ -5,11 +5,14 @@ Heavy imports go inside `run`, so that `dpr --help` is instant.
 """
 
 import argparse
+import atexit
+import gc
 import importlib
+import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from dpr.text import printable
 
@@ -21,6 +24,24 @@ def note(message: object) -> None:
     print(printable(" ".join(str(message).strip().split("\n"))), file=sys.stderr)
 
 
+def emit(text: str = "", end: str = "\n") -> None:
+    """Write to standard output. A reader that stops early, as `head` does, is no error."""
+    try:
+        print(text, end=end, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits
+
+
+class _Version(argparse.Action):
+    """argparse's own would make every command look the version up."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
+        from dpr.bench.machine import describe_machine
+
+        emit(f"dpr-kernels {describe_machine()['dpr-kernels']}")
+        parser.exit()
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         note(f"{self.prog}: error: {message} (see `{self.prog} --help`)")
@@ -29,6 +50,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="dpr", description="Fused kernels for Dynamic Pattern Recalibration.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version, and exit")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name in COMMANDS:
         module = importlib.import_module(f"dpr.cli.{name}")
@@ -40,6 +62,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:  # the process is ours, so spare it scanning torch's objects as they load, and at exit
+        gc.set_threshold(10_000)
+        atexit.register(gc.freeze)
     args = _parser().parse_args(argv)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: note(f"dpr {args.command}: warning: {message}")

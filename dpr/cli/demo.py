@@ -4,6 +4,8 @@ import argparse
 import itertools
 from pathlib import Path
 
+from dpr.cli import emit
+from dpr.outputs import check_folder
 from dpr.text import printable
 
 _HORIZON, _LOOKBACK = 52, 104  # weeks: one year, from the two before it
@@ -17,12 +19,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    check_folder(args.out, f"the plot in {args.out}")
     from dpr.bench import quick_comparison
 
-    args.out.mkdir(parents=True, exist_ok=True)
-    print("1. The fused DPR op against PyTorch\n", flush=True)
-    print(quick_comparison())
-    print("\n2. DPRNet forecasts a year of weekly CO2 at Mauna Loa\n", flush=True)
+    emit("1. The fused DPR op against PyTorch\n")
+    emit(quick_comparison())
+    emit("\n2. DPRNet forecasts a year of weekly CO2 at Mauna Loa\n")
     _forecast_co2(_unused_path(args.out))
     return 0
 
@@ -42,13 +44,13 @@ def _forecast_co2(picture: Path) -> None:
 
     error = (forecast - last_year).abs().mean()
     naive = abs(past.to_numpy()[-_HORIZON:] - last_year.to_numpy()).mean()
-    print(f"Mean absolute error in {last_year.index[-1].year}, which the model never saw: {error:.2f} ppm")
-    print(f"The same for repeating the year before: {naive:.2f} ppm")
-    print(f"DPR ran on back end {forecaster.metrics['backend']}")
+    emit(f"Mean absolute error in {last_year.index[-1].year}, which the model never saw: {error:.2f} ppm")
+    emit(f"The same for repeating the year before: {naive:.2f} ppm")
+    emit(f"DPR ran on back end {forecaster.metrics['backend']}")
     title = "Weekly CO2 at Mauna Loa: DPRNet's forecast of a year that it never saw"
     observed, ahead, low, high = ({series.name: part} for part in (series, forecast, lower, upper))
     save(forecast_figure(observed, ahead, low, high, level=_LEVEL, title=title))
-    print(f"Saved the plot as {printable(picture)}")
+    emit(f"Saved the plot as {printable(picture)}")
 
 
 def _unused_path(folder: Path) -> Path:

@@ -7,11 +7,11 @@ with a map for each channel (specific_mse). The file has a column a channel, and
 import argparse
 import gzip
 import json
-import os
 import tempfile
 from pathlib import Path
 
-from dpr.cli import note
+from dpr import outputs
+from dpr.cli import emit, note
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,10 +30,9 @@ def run(args: argparse.Namespace) -> int:
     from dpr import galaxy
 
     out: Path = args.out
-    if out.exists() and not out.is_file():
+    outputs.check_csv(out, "the series", args.overwrite)
+    if out.exists() and not out.is_file():  # a rename would replace a pipe or a device
         raise FileExistsError(f"{out} is not a file; --out needs a file name, such as galaxy.csv")
-    if os.path.lexists(out) and not args.overwrite:
-        raise FileExistsError(f"{out} exists; choose another name, or pass --overwrite")
     errors = galaxy.exact_errors(args.separation, args.channels, args.lookback, args.horizon)
     series = galaxy.generate(args.separation, args.channels, args.steps, args.seed)
 
@@ -41,13 +40,11 @@ def run(args: argparse.Namespace) -> int:
     # Written aside, since half a file would pass for a shorter series.
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=".writing-") as staging:
         draft = Path(staging, out.name)
-        with gzip.GzipFile(draft, "wb", 1, mtime=0) if out.suffix == ".gz" else draft.open("wb") as file:
-            file.write(",".join(f"c{channel}" for channel in range(args.channels)).encode() + b"\n")
-            line = b",".join([b"%.4f"] * args.channels) + b"\n"  # rounding adds 1e-9 to an MSE
-            file.writelines(line % tuple(row.tolist()) for row in series)
+        with gzip.GzipFile(draft, "wb", 1, mtime=0) if outputs.is_gzip(out) else draft.open("wb") as file:
+            file.writelines(galaxy.as_csv(series))
         draft.replace(out)
 
     note(f"Wrote {args.steps:,} rows of {args.channels:,} channels to {out}")
     settings = ("separation", "channels", "steps", "seed", "lookback", "horizon")
-    print(json.dumps(errors | {name: getattr(args, name) for name in settings}))
+    emit(json.dumps(errors | {name: getattr(args, name) for name in settings}))
     return 0

@@ -2,6 +2,8 @@
 
 import argparse
 
+from dpr.cli import emit
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--check", action="store_true", help="test each available back end against fp64")
@@ -13,17 +15,17 @@ def run(args: argparse.Namespace) -> int:
     from dpr_kernels import backends
 
     for name, value in describe_machine().items():
-        print(f"{name:13}{value}")
-    print("\nback ends")
+        emit(f"{name:13}{value}")
+    emit("\nback ends")
     for name, status in backends().items():
-        print(f"{name:13}{'available' if status else 'unavailable'}: {status.detail}")
+        emit(f"{name:13}{'available' if status else 'unavailable'}: {status.detail}")
     if not args.check:
         return 0
 
-    print("\noutput and every gradient, against the fp64 reference")
+    emit("\noutput and every gradient, against the fp64 reference")
     passed = True
     for name in (name for name, status in backends().items() if status):
         for ok, line in check_backend(name):
-            print(f"{name:13}{line}", flush=True)
+            emit(f"{name:13}{line}")
             passed &= ok
     return 0 if passed else 1

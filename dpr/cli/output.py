@@ -1,12 +1,11 @@
-"""What the commands that make a run, or use one, write out."""
+"""What the commands that make a run write out."""
 
-import os
-import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from dpr.cli import emit
 from dpr.text import printable
 
 if TYPE_CHECKING:
@@ -16,20 +15,11 @@ if TYPE_CHECKING:
     from dpr.forecaster import Forecaster
 
 
-def emit(text: str) -> None:
-    """Write to standard output. A reader that stops early, as `head` does, is no error."""
-    try:
-        sys.stdout.write(text)
-        sys.stdout.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits
-
-
 def report(forecaster: "Forecaster", folder: Path) -> None:
     """Print the results of a run that has been saved in `folder`."""
     from dpr.forecaster.summary import results
 
-    emit("\n".join([*results(forecaster.metrics), f"Saved in {printable(folder)}", ""]))
+    emit("\n".join([*results(forecaster.metrics), f"Saved in {printable(folder)}"]))
 
 
 def draw_pictures(forecaster: "Forecaster", table: "Table", folder: Path, level: float = 80) -> None:

@@ -6,13 +6,15 @@ The forecast is CSV on standard output: the time first, and then the file's colu
 import argparse
 import csv
 import functools
+import gzip
 import io
 import os
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dpr.cli import note, output, reading
+from dpr import outputs
+from dpr.cli import emit, note, reading
 from dpr.data.options import listed
 from dpr.text import as_cell
 
@@ -31,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a table with the run's columns, read as `dpr fit` read its own",
     )
     add("--level", metavar="P", type=float, help="add an interval that should hold P%% of the values")
-    add("--out", metavar="CSV", type=Path, help="write the forecast to this file instead")
+    add("--out", metavar="CSV", type=Path, help="write it to this file instead; gzipped if it ends in .gz")
     add("--plot", metavar="PNG", type=Path, help="also draw it; SVG and PDF work too")
     add("--show", metavar="NAME", action="append", help="a column to draw; may be repeated (the first eight)")
     add("--overwrite", action="store_true", help="replace the files that --out and --plot name")
@@ -65,25 +67,25 @@ def run(args: argparse.Namespace) -> int:
         level = f"{args.level:g}"
         note(summary.coverage({level: held[level]} if level in held else held))
     if args.out:
-        args.out.parent.mkdir(parents=True, exist_ok=True)
-        with args.out.open("w" if args.overwrite else "x", encoding="utf-8") as file:
-            file.write(text)
+        content = gzip.compress(text.encode(), mtime=0) if outputs.is_gzip(args.out) else text.encode()
+        outputs.write_file(args.out, content, args.overwrite)
     else:
-        output.emit(text)
+        emit(text, end="")
     return 0
 
 
 def _check_out(args: argparse.Namespace) -> None:
-    out = args.out
-    if out.is_dir():
-        raise IsADirectoryError(f"{out} is a folder, but the forecast needs a file name, such as next.csv")
-    if not (nearest := next(filter(os.path.lexists, out.absolute().parents))).is_dir():
-        raise NotADirectoryError(f"cannot write the forecast to {out}: {nearest} is not a folder")
     for other, role in ((args.file, "the table to forecast from"), (args.plot, "the plot's name too")):
-        if other and os.path.realpath(other) == os.path.realpath(out):
-            raise ValueError(f"{out} is {role}; choose another name for the forecast")
-    if os.path.lexists(out) and not args.overwrite:
-        raise FileExistsError(f"{out} exists; choose another name for the forecast, or pass --overwrite")
+        if other and _same_file(other, args.out):
+            raise ValueError(f"{args.out} is {role}; choose another name for the forecast")
+    outputs.check_csv(args.out, "the forecast", args.overwrite)
+
+
+def _same_file(one: Path, other: Path) -> bool:
+    """Paths alone would miss a hard link, and another spelling on a disk that ignores case."""
+    if one.exists() and other.exists():
+        return one.samefile(other)
+    return os.path.realpath(one) == os.path.realpath(other)
 
 
 def _as_csv(forecast: "pd.DataFrame") -> str:

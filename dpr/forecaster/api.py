@@ -18,7 +18,7 @@ from dpr.checks import check_choice, check_counts
 from dpr.data.options import ReadOptions, listed
 from dpr.data.splits import PROTOCOLS, Split, split_rows
 from dpr.data.table import Table, as_table
-from dpr.forecaster import correcting, summary
+from dpr.forecaster import correcting, prediction, summary
 from dpr.forecaster.assessment import assess
 from dpr.forecaster.dataset import Dataset, check_size, check_targets, prepare
 from dpr.forecaster.fitted import Fitted
@@ -135,7 +135,7 @@ class Forecaster:
         table = as_table(data, options=ReadOptions(**reading), as_they_stand=self.protocol is not None)
         dataset = prepare(table, self.horizon, self._asked_lookback, self.protocol, name, self.device)
         names = dataset.channels.names
-        with seeded(self.seed, self.device):
+        with torch.inference_mode(False), seeded(self.seed, self.device):
             network = self._build(dataset.training.lookback, len(names))
             with shapes_checked(network, dataset.training):
                 if progress and is_leader():
@@ -174,7 +174,7 @@ class Forecaster:
         A `level` of 80 adds, for the column "load", the columns "load-lo-80" and "load-hi-80".
         """
         table = self._read_and_warn(data, reading)
-        forecast, *bounds = self._fitted.forecast(table, level, self.device)
+        forecast, *bounds = prediction.forecast(self._fitted, table, level, self.device)
         extras = {f"{side}-{level:g}": bound for side, bound in zip(("lo", "hi"), bounds, strict=False)}
         return table.forecast_frame(forecast, extras)
 
@@ -187,7 +187,7 @@ class Forecaster:
         """
         check_choice((*Split._fields, "all"), split=split)
         fitted, table = self._fitted, self._read_and_warn(data, reading)
-        windows = fitted.windows(table, self.horizon, self.device)
+        windows = fitted.windows(table.values, self.horizon, self.device)
         if split != "all":
             parts = split_rows(len(table.values), fitted.lookback, self.horizon, self.protocol, fitted.name)
             windows = windows.within(getattr(parts, split))

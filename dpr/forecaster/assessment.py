@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from itertools import compress
 from typing import Any
 
 import torch
@@ -43,6 +44,9 @@ def assess(
         raise RuntimeError("the trained model's forecasts of the validation or test rows are not all finite")
 
     baselines, lookback = baselines or _score_baselines(data, batch_size), data.training.lookback
+    ending = Windows(data.series[-2 * lookback :], lookback, 0)  # with rows to fill its gaps from
+    last, _ = ending.take(torch.tensor([len(ending) - 1], device=data.series.device))
+    shifted = intervals.shifted(last)[0] & ~data.channels.constant
     metrics = {
         "test": test,
         "validation": validation,
@@ -52,6 +56,7 @@ def assess(
             for metric in ("mse", "mae")
         },
         "intervals": {"coverage": coverage.percentages(), "highest_level": intervals.highest_level},
+        "level_shifts": list(compress(data.channels.names, shifted)),
         **watch.summary(),
         "model": name,
         "lookback": lookback,

@@ -1,7 +1,6 @@
 """The module that a Forecaster trains: a built-in one, or a copy of the user's."""
 
 import contextlib
-import copy
 import inspect
 import re
 from collections.abc import Iterator, Mapping
@@ -17,6 +16,7 @@ from dpr.data.windows import Windows
 from dpr.layer import DPR, dpr_layers
 from dpr.models import MODELS, DPRNet
 from dpr.runs import as_json
+from dpr.training import copied
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Blueprint:
         if isinstance(self.model, str):
             network = MODELS[self.model](lookback, horizon, channels, **self.options)
         else:
-            network = copy.deepcopy(self.model)
+            network = copied(self.model)
         if self.adapter is not None:
             from dpr.adapter import attach_dpr
 
@@ -56,7 +56,7 @@ class Blueprint:
         if backend != "auto":
             for layer in dpr_layers(network):
                 layer.backend = backend
-        return network.to(device, torch.float32).eval()
+        return network.to(device).float().eval()  # `to(float32)` would make complex weights real
 
 
 def choose_device(name: torch.device | str | None) -> torch.device:

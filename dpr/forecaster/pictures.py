@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dpr.data.options import counted, listed
 from dpr.data.table import Table
+from dpr.forecaster import prediction
 from dpr.forecaster.fitted import Fitted
 from dpr.layer import record_routing
 from dpr.plots import experts_figure, forecast_figure, routing_figure, training_figure
@@ -25,7 +26,7 @@ def forecast(
 ) -> Figure:
     shown = table.names[:_PANELS] if show is None else [show] if isinstance(show, str) else map(str, show)
     places = {name: _place(table, name) for name in shown}
-    arrays = run.forecast(table, level, device)
+    arrays = prediction.forecast(run, table, level, device)
     times = {name: table.future(name, len(arrays[0])) for name in places}
     parts: list[dict[str, Any]] = [
         {name: pd.Series(array[:, place], times[name]) for name, place in places.items()} for array in arrays
@@ -47,7 +48,7 @@ def experts(run: Fitted) -> Figure:
 @torch.no_grad()
 def routing(run: Fitted, table: Table, show: str | None, batch_size: int, device: torch.device) -> Figure:
     """Slide a window over the last rows, and show how its newest token is routed by the last DPR layer."""
-    name, windows = table.names[0] if show is None else str(show), run.windows(table, 0, device)
+    name, windows = table.names[0] if show is None else str(show), run.windows(table.values, 0, device)
     place, series, channels = _place(table, name), table.series(name), len(table.names)
     span = min(len(windows), len(series), _ROUTING_ROWS)
     stride = math.ceil(span / max(_ROUTING_WINDOWS, _ROUTING_SERIES // channels))

@@ -28,6 +28,8 @@ def results(metrics: Mapping[str, Any]) -> list[str]:
         *_verdict(metrics),
         *_intervals(metrics["intervals"]),
     ]
+    if shifted := metrics.get("level_shifts"):
+        lines.append(f"Columns {level_shift(metrics['lookback'])}: {listed(shifted)}.")
     return [printable(line) for line in lines]
 
 
@@ -36,6 +38,10 @@ def too_few_errors(highest_level: float) -> str:
         f"the validation rows are too few to check a level above {math.floor(highest_level)}%, "
         "so such an interval is a rough guess"
     )
+
+
+def level_shift(lookback: int) -> str:
+    return f"whose level shifted in the last {lookback:,} rows, so their forecast may go back to the old one"
 
 
 def coverage(percentages: Mapping[str, float]) -> str:

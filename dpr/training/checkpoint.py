@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -12,6 +11,8 @@ import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
+
+from dpr.runs import storable, write_through
 
 _WORK_PER_SAVE = 20  # epochs shorter than this many saves are not all saved
 
@@ -45,15 +46,12 @@ class Checkpoint:
 
     def write(self, record: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
         started = time.monotonic()
-        copies = {name: t.to("cpu", copy=True).contiguous() for name, t in tensors.items()}
+        copies = storable(tensors)
         text = json.dumps(record)
         header = {"run": self._run, "record": text, "sha256": _checksum(self._run + text, copies)}
         self.path.parent.mkdir(parents=True, exist_ok=True)
         partial = self.path.with_name(f".{self.path.name}.partial")
-        with partial.open("wb") as file:
-            file.write(safetensors.torch.save(copies, header))
-            file.flush()
-            os.fsync(file.fileno())
+        write_through(partial, safetensors.torch.save(copies, header))
         partial.replace(self.path)
         self._next_save = started + _WORK_PER_SAVE * (time.monotonic() - started)
 

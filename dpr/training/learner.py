@@ -1,24 +1,25 @@
 """A model in training: its optimiser, the running average of its weights, and one step."""
 
-import copy
-
 import torch
 from torch import Tensor, nn
 
 from dpr.layer import orthogonal_loss
+from dpr.runs import under
 from dpr.training import distributed
+from dpr.training.adam import Adam
+from dpr.training.copies import copied
 from dpr.training.recipe import Recipe
 
 
 class Learner:
     def __init__(self, model: nn.Module, recipe: Recipe, learning_rate: float) -> None:
         self.model, self.recipe, self.steps = model, recipe, 0
-        self.average, self.best = copy.deepcopy(model), copy.deepcopy(model)
+        self.average, self.best = copied(model), copied(model)
         self._trained = [p for p in model.parameters() if p.requires_grad]
         if not self._trained:
             raise ValueError("the model has no parameter to train")
         self._means = [p for p in self.average.parameters() if p.requires_grad]
-        self._optimiser = torch.optim.Adam(self._trained, learning_rate, fused=True)
+        self._optimiser = Adam(self._trained, learning_rate)
         self._network = distributed.synchronised(model)
 
     def step(self, inputs: Tensor, targets: Tensor) -> Tensor:
@@ -36,7 +37,6 @@ class Learner:
         error = ((self._network(inputs) - targets.nan_to_num()).abs() * weights).sum()
         (error / count.clamp(min=1) + self.recipe.orthogonal_weight * orthogonal_loss(self.model)).backward()
         self._optimiser.step()
-        self._optimiser.zero_grad()
         self._update_average()
         return torch.stack([error.detach(), count])
 
@@ -47,8 +47,8 @@ class Learner:
         weight = max(1 - self.recipe.averaging, 2 / (self.steps + 1))
         for mean, parameter in zip(self._means, self._trained, strict=True):
             mean.lerp_(parameter, weight)
-        for copied, buffer in zip(self.average.buffers(), self.model.buffers(), strict=True):
-            copied.copy_(buffer)
+        for kept, buffer in zip(self.average.buffers(), self.model.buffers(), strict=True):
+            kept.copy_(buffer)
 
     def keep_average(self) -> None:
         self.best.load_state_dict(self.average.state_dict())
@@ -56,23 +56,14 @@ class Learner:
     def tensors(self) -> dict[str, Tensor]:
         """All that the next step depends on."""
         tensors = {"steps": torch.tensor(self.steps)}
-        for prefix, module in self._modules().items():
-            tensors |= module.state_dict(prefix=prefix)
-        for index, moments in self._optimiser.state_dict()["state"].items():
-            tensors |= {f"adam.{index}.{name}": moment for name, moment in moments.items()}
+        for prefix, part in self._parts().items():
+            tensors |= part.state_dict(prefix=prefix)
         return tensors
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
         self.steps = int(tensors["steps"])
-        for prefix, module in self._modules().items():
-            module.load_state_dict(_under(prefix, tensors))
-        moments = {index: _under(f"adam.{index}.", tensors) for index in range(len(self._trained))}
-        state = {index: values for index, values in moments.items() if values}
-        self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": state})
+        for prefix, part in self._parts().items():
+            part.load_state_dict(under(prefix, tensors))
 
-    def _modules(self) -> dict[str, nn.Module]:
-        return {"model.": self.model, "average.": self.average, "best.": self.best}
-
-
-def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
+    def _parts(self) -> dict[str, nn.Module | Adam]:
+        return {"model.": self.model, "average.": self.average, "best.": self.best, "adam.": self._optimiser}

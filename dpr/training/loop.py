@@ -11,7 +11,7 @@ from torch import nn
 from tqdm import tqdm
 
 from dpr.data.windows import Windows
-from dpr.scoring import score
+from dpr.scoring import keep_freed_memory, score
 from dpr.training import distributed
 from dpr.training.checkpoint import Checkpoint
 from dpr.training.learner import Learner
@@ -41,7 +41,7 @@ def train(
     """
     seed, schedule = torch.initial_seed(), recipe.schedule(len(training), training.view.shape[-1])
     learner, history = Learner(model, recipe, schedule.learning_rate), History()
-    _keep_freed_memory()
+    keep_freed_memory()
     file = None
     if checkpoint:
         data = [*_rows(training), *_rows(validation)]
@@ -90,14 +90,6 @@ def _run_epoch(learner: Learner, windows: Windows, batch_size: int, seed: int, b
             bar.update()
     distributed.average_in_place(totals)
     return float(totals[0] / totals[1])
-
-
-def _keep_freed_memory() -> None:
-    """Stop glibc from returning each step's activations to the system, and faulting them in again.
-
-    It keeps twice the largest block that was ever freed, counting blocks of up to 32 MiB (see mallopt).
-    """
-    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
 def _rows(windows: Windows) -> tuple[torch.Tensor, torch.Tensor]:

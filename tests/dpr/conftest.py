@@ -2,6 +2,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from tests.dpr.quick import fit
+
 
 @pytest.fixture(scope="session")
 def waves():
@@ -15,3 +17,8 @@ def waves():
             "price": np.cos(2 * np.pi * hours / 8) + 0.02 * noise[1],
         }
     )
+
+
+@pytest.fixture(scope="session")
+def fitted(waves):
+    return fit(waves, epochs=12, learning_rate=1e-2)

@@ -1,17 +1,19 @@
 import csv
+import gzip
 import io
 import json
 import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pandas as pd
 import pytest
 from matplotlib.image import imread
 
 from dpr import Forecaster, runs
-from dpr.cli import main
+from dpr.cli import COMMANDS, main
 from dpr.cli.predict import _as_csv
 from dpr.training.learner import Learner
 
@@ -37,6 +39,31 @@ def test_help_does_not_load_torch():
     assert all(command in result.stdout for command in ("fit", "demo", "bench", "info"))
     assert not re.search(r"\| +(torch|numpy|pandas)$", result.stderr, re.MULTILINE)
     assert re.search(r"\| +argparse$", result.stderr, re.MULTILINE)
+
+
+def printed_by(arguments, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(arguments)
+    return capsys.readouterr().out
+
+
+def test_the_version_is_the_installed_one(monkeypatch, capsys):
+    monkeypatch.setattr("importlib.metadata.version", lambda name: f"of {name}")
+    assert printed_by(["--version"], capsys) == "dpr-kernels of dpr-kernels\n"
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_reference_has_each_option_of_a_command_and_no_other(command, capsys):
+    def flags(text):
+        return set(re.findall(r"--\w[\w-]*", text))
+
+    docs = Path(__file__).parents[2] / "docs"
+    _, *parts = re.split(r"^## (.*)", (docs / "cli.md").read_text(), flags=re.MULTILINE)
+    section = dict(zip(parts[::2], parts[1::2], strict=True))[f"`dpr {command}`"]
+    options = flags(printed_by([command, "--help"], capsys).partition("\n\n")[0])  # the usage lines
+    pages = re.findall(r"\[[^]]*options]\((\w+\.md)", section)
+    assert flags(section) <= options
+    assert options <= flags(section + "".join((docs / page).read_text() for page in pages))
 
 
 def test_fit_writes_a_run_with_the_options_given(folder, capsys):
@@ -92,6 +119,8 @@ def test_a_run_is_not_overwritten_unasked_and_the_refusal_comes_before_training(
         ([*PREDICT, "--out", "next.png", "--plot", "next.png"], "is the plot's name too"),
         ([*PREDICT, "--out", ".", "--overwrite"], "is a folder"),
         ([*PREDICT, "--out", "data.csv/next.csv"], "data.csv is not a folder"),
+        ([*PREDICT, "--out", "next.xlsx"], "is written as CSV"),
+        (["demo", "--out", "data.csv"], "data.csv is not a folder"),
         ([*PREDICT, "--plot", "plot.txt"], "should end in"),
         ([*FIT, "--device", "gpu"], "device is 'gpu'"),
         ([*FIT, "--device", "cpu", "--backend", "cuda"], "backend 'cuda' cannot run"),
@@ -178,12 +207,17 @@ def test_predict_prints_every_digit_with_the_time_first(folder, waves, capsys):
     assert (printed.map(float).to_numpy() == expected.to_numpy()).all()
     assert "80% held" in err
 
-    assert (
-        main([*PREDICT, "--level", "80", "--out", "new/next.csv", "--plot", "next.png", "--show", "price"])
-        == 0
-    )
+    assert main([*PREDICT, "--level=80", "--out=new/next.csv", "--plot=next.png", "--show=price"]) == 0
+    assert main([*PREDICT, "--level=80", "--out=next.csv.gz"]) == 0
     assert (capsys.readouterr().out, (folder / "new/next.csv").read_text()) == ("", out)
+    assert gzip.decompress((folder / "next.csv.gz").read_bytes()).decode() == out
     assert imread("next.png").std() > 0
+
+
+def test_the_input_is_not_replaced_under_another_name(capsys):
+    os.link("data.csv", "alias.csv")
+    assert main([*PREDICT, "--out", "alias.csv", "--overwrite"]) == 1
+    assert "is the table to forecast from" in capsys.readouterr().err
 
 
 def test_predict_reads_a_file_as_fit_was_told_to(waves, capsys):
@@ -221,15 +255,16 @@ def test_a_printed_forecast_reads_back_the_same(ids):
     ]
 
 
-def test_a_closed_pipe_is_no_error(monkeypatch, capsys):
+@pytest.mark.parametrize("command", [PREDICT, ["galaxy", "--separation=1", "--steps=2", "--out=g.csv"]])
+def test_a_closed_pipe_is_no_error(command, monkeypatch, capsys):
     assert main([*FIT, "--model", "dlinear"]) == 0
     capsys.readouterr()
     read, write = os.pipe()
     os.close(read)
     with open(write, "w") as pipe, monkeypatch.context() as patch:  # closing flushes, as Python's exit does
         patch.setattr(sys, "stdout", pipe)
-        assert main(PREDICT) == 0
-    assert capsys.readouterr().err == ""
+        assert main(command) == 0
+    assert re.fullmatch("(Wrote 2 rows.*\n)?", capsys.readouterr().err)
 
 
 def test_the_demo_beats_the_year_before_and_saves_a_plot(folder, monkeypatch, capsys):

@@ -64,6 +64,14 @@ def test_a_channel_with_no_errors_to_go_by_borrows_and_an_exact_one_lends_nothin
     assert (mixed[:, 2] == 0).all()
 
 
+def test_rounding_in_flat_windows_is_no_movement_to_scale_by():
+    flat = windows(np.ones((60, 1)) * np.linspace(-3, 3, 50))
+    intervals = Intervals.calibrate(Ridge(torch.zeros(2, 8), 0), flat, 64)
+    assert intervals.movement.any()
+    assert (intervals.activity(torch.randn(1, 24, 50)) == 1).all()
+    assert not intervals.shifted(next(flat.batches(1))[0]).any()
+
+
 def test_a_few_lucky_errors_give_way_to_larger_ones_in_training():
     noise = np.random.default_rng(0).normal(size=(5000, 1))
     growth = {}

@@ -7,8 +7,10 @@ from torch import nn
 
 from dpr import PatchTST
 from dpr.data.windows import Windows
+from dpr.runs import storable
 from dpr.scoring import score
 from dpr.training import Recipe, seeded, train
+from dpr.training.adam import Adam
 from dpr.training.checkpoint import Checkpoint
 from dpr.training.learner import Learner
 
@@ -76,6 +78,22 @@ def test_missing_targets_teach_nothing():
     history = train(model, Windows(series, 1, 1), constant(1.0), Recipe(2, batch_size=64, **STEADY))
     assert model.level.item() == pytest.approx(0.002, abs=1e-6)
     assert history.epochs[0]["train_mae"] == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
+def test_adam_is_torchs_with_idle_and_transposed_weights_and_across_a_checkpoint(dtype):
+    start = torch.randn(3, 5, dtype=dtype, generator=torch.Generator().manual_seed(0)).T
+    ours, theirs = ([nn.Parameter(start.clone()) for _ in range(2)] for _ in range(2))
+    reference, optimiser = torch.optim.Adam(theirs, 0.1), Adam(ours, 0.1)
+    for step in range(4):
+        for weights in (ours, theirs):
+            sum((weight - 1).abs().pow(3).sum() for weight in weights[: 1 + step % 2]).backward()
+        reference.step()
+        reference.zero_grad()
+        optimiser.step()
+        saved, optimiser = storable(optimiser.state_dict()), Adam(ours, 0.1)
+        optimiser.load_state_dict(saved)
+    torch.testing.assert_close(ours, theirs)
 
 
 def fit_waves(checkpoint=None, seed=0, shift=0.0):

@@ -46,6 +46,13 @@ def test_the_command_writes_the_series_and_prints_the_errors(tmp_path, capsys, n
     assert not np.array_equal(galaxy.generate(0.5, 5, 50, 3), galaxy.generate(0.5, 5, 50, 4))
 
 
+@pytest.mark.parametrize("shape", [(1, 1), (70_000, 1), (2, 70_000)], ids=str)
+def test_the_file_spells_each_value_as_python_does(shape):
+    series = 3 * np.random.default_rng(0).standard_normal(shape, np.float32)
+    _, *lines = b"".join(galaxy.as_csv(series)).decode().splitlines()
+    assert lines == [",".join(f"{value:z.4f}" for value in row) for row in series.tolist()]
+
+
 def test_the_command_overwrites_only_when_asked(tmp_path):
     out = tmp_path / "g.csv"
     out.write_text("mine")
@@ -65,9 +72,11 @@ def test_the_command_overwrites_only_when_asked(tmp_path):
         ("--separation 1 --seed -1", "seed"),
         ("--separation 1 --steps 1000000000", "values"),
         ("--separation 1 --lookback 100000", "lookback"),
+        ("--separation 1 --out g.parquet", "is written as CSV"),
     ],
 )
-def test_the_command_names_a_bad_option_and_writes_nothing(tmp_path, capsys, flags, cause):
-    assert main(["galaxy", *flags.split(), "--out", str(tmp_path / "g.csv")]) == 1
+def test_the_command_names_a_bad_option_and_writes_nothing(tmp_path, monkeypatch, capsys, flags, cause):
+    monkeypatch.chdir(tmp_path)
+    assert main(["galaxy", "--out", "g.csv", *flags.split()]) == 1
     assert cause in capsys.readouterr().err
     assert not any(tmp_path.iterdir())
