@@ -126,7 +126,25 @@ DPR_INLINE void write_row(const float* from, Index count, T* to, Index step) {
 struct View {
   Array array;
   Index offset, rows, columns, row_step, column_step = 1;
+
+  DPR_INLINE View some_rows(Index first, Index count) const {
+    return {array, offset + first * row_step, count, columns, row_step, column_step};
+  }
+
+  DPR_INLINE View some_columns(Index first, Index count) const {
+    return {array, offset + first * column_step, rows, count, row_step, column_step};
+  }
 };
+
+// The hardware does not fetch ahead from one page to the next, so short rows that lie far apart need a hint.
+template <class T>
+DPR_INLINE void fetch_later_row(const T* row, const View& view) {
+  constexpr Index kRowsAhead = 4, kFarBytes = 2048;
+  if (view.row_step * Index{sizeof(T)} < kFarBytes || view.column_step != 1) return;
+  const uintptr_t later = uintptr_t(row) + kRowsAhead * view.row_step * sizeof(T);
+  for (size_t at = 0; at < view.columns * sizeof(T); at += 64)
+    __builtin_prefetch(reinterpret_cast<const void*>(later + at));
+}
 
 // Fills rows `pitch` apart, with zeros up to a whole vector. An absent array reads as zeros.
 inline void read(const View& from, float* to, Index pitch) {
@@ -150,8 +168,10 @@ inline void read(const View& from, float* to, Index pitch) {
         }
       }
     }
-    for (; r < from.rows; ++r)
+    for (; r < from.rows; ++r) {
+      fetch_later_row(data + r * from.row_step, from);
       read_row(data + r * from.row_step, from.columns, from.column_step, to + r * pitch);
+    }
   });
 }
 
@@ -160,9 +180,14 @@ inline void write(const float* from, Index pitch, const View& to) {
   if (!to.array.data) return;
   with_type(to.array.data, to.array.dtype, [from, pitch, to](auto* data) {
     for (Index r = 0; r < to.rows; ++r) {
+      fetch_later_row(data + to.offset + r * to.row_step, to);
       write_row(from + r * pitch, to.columns, data + to.offset + r * to.row_step, to.column_step);
     }
   });
+}
+
+inline void clear(Array array, Index elements) {
+  if (array.data) std::memset(array.data, 0, elements * (array.dtype == DType::f32 ? 4 : 2));
 }
 
 DPR_INLINE Array floats(const float* data) { return {const_cast<float*>(data), DType::f32}; }

@@ -8,7 +8,7 @@ namespace dpr::DPR_ISA {
 namespace {
 
 int64_t workspace(const Shape& shape, int threads, bool for_backward) {
-  const Plan plan(shape, threads);
+  const Plan plan(shape, for_backward ? Pass::backward : Pass::forward, threads);
   Arena counter(nullptr);
   if (for_backward) {
     BackwardSpace(plan, counter);

@@ -8,6 +8,7 @@ namespace dpr::DPR_ISA {
 struct Range {
   Index begin, end;
   DPR_INLINE Index size() const { return end - begin; }
+  DPR_INLINE bool holds(Index i) const { return begin <= i && i < end; }
 };
 
 DPR_INLINE Range share(Index total, int part, int parts) {

@@ -53,6 +53,10 @@ DPR_INLINE void add_to(float* to, Vec v) { store(to, load(to) + v); }
 
 DPR_INLINE void zero(float* to, Index floats) { std::memset(to, 0, floats * sizeof(float)); }
 
+DPR_INLINE void add(float* to, const float* from, Index floats) {
+  for (Index i = 0; i < floats; i += kLanes) add_to(to + i, load(from + i));
+}
+
 DPR_INLINE IntVec lane_numbers() {
   IntVec numbers{};
   DPR_UNROLL for (int i = 0; i < kLanes; ++i) numbers[i] = i;

@@ -21,6 +21,8 @@ SHAPES = {
     "sequences across tiles": ((2, 131, 20), (2, 7), 19, 3),
     "pointwise": ((67, 3, 30), (1,), 16, 8),
     "pointwise, past a panel": ((9, 3, 64 + 30), (1,), 64 + 17, 8),
+    "folded branches": ((9, 1, 64 + 30), (3, 2), 64 + 17, 8),
+    "sliced": ((1, 11, 256 + 5), (3, 2), 128 + 3, 8),
 }
 
 

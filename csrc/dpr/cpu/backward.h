@@ -16,6 +16,9 @@
 
 namespace dpr::DPR_ISA {
 
+// Rows of dW at a time, so that their columns of dh stay in L2.
+constexpr Index kGradientRows = 192;
+
 class BackwardWorker {
  public:
   BackwardWorker(const Plan& plan, Arena& arena)
@@ -28,14 +31,17 @@ class BackwardWorker {
         dpatterns_(arena.take(routing_.pattern_pitch * routing_.token_pitch)),
         drouting_(arena.take(plan.patterns * routing_.token_pitch)),
         radial_(arena.take(routing_.token_pitch)),
-        block_(arena.take(plan.max_seen() * kBlockPitch)),
+        block_(arena.take((plan.max_seen() + 1) * kBlockPitch)),
         dz_(arena.take(plan.max_slots() * kBlockPitch)),
-        dx_(arena.take(plan.tile_tokens * kBlockPitch)) {}
+        dx_(arena.take(plan.tile_tokens * kBlockPitch)),
+        slice_(arena.take(plan.sliced ? plan.context * kBlockPitch : 0)) {}
 
   void run(const Backward& call, const Weights& w, const Sums& sums, int part) const {
     const Params& grads = call.grads;
     bool wants_dh = call.dx || grads.proj_weight.data || grads.proj_bias.data;
-    for (int i = 0; i < plan_.branches; ++i) wants_dh |= grads.conv_weight[i].data || grads.conv_bias[i].data;
+    for (int i = 0; i < plan_.branches; ++i) wants_dh |= Sums::wants_convolution(grads, i);
+    const Range blocks = plan_.blocks_of(part);
+    routing_.clear_context(plan_);
 
     for_each_tile(plan_, part, [&](const Tile& tile, bool new_gaps) {
       if (new_gaps) {
@@ -44,13 +50,13 @@ class BackwardWorker {
         slots_.fill(tile);
       }
       const Index seen = tile.seen.size(), context = plan_.context;
-      x_.fill(plan_, tile, call.x);
-      dy_.fill(plan_, tile, call.dy);
+      x_.fill(plan_, tile, call.x, {0, plan_.blocks()});
+      dy_.fill(plan_, tile, call.dy, {0, plan_.blocks()});
       read({floats(call.preact), tile.seen.begin * context, seen, context, context}, routing_.context,
            routing_.context_pitch);
       routing_.route<Pass::backward>(plan_, w, seen, dh_);
 
-      through_modulation(tile, w, sums, grads);
+      through_modulation(tile, w, sums, grads.basis.data ? blocks : Range{0, 0});
       through_softmax(tile, w, sums, call.drouting);
       if (grads.centroids.data) {
         const Index first = tile.first_own_row();
@@ -61,14 +67,14 @@ class BackwardWorker {
       }
       if (!wants_dh) return;
       through_activation(tile, w, sums);
-      for (Index b = 0; b < plan_.blocks(); ++b) through_block(tile, b, w, sums, call);
+      for (Index b = blocks.begin; b < blocks.end; ++b) through_block(tile, b, w, sums, call);
     });
-    if (plan_.folds() && Sums::needs_projection(plan_, grads)) unfold(plan_, w, sums);
+    if (plan_.folds() && Sums::wants_projection(plan_, grads)) unfold(plan_, w, sums);
   }
 
  private:
-  // Leaves dm @ basis.T in dpatterns_.
-  void through_modulation(const Tile& tile, const Weights& w, const Sums& sums, const Params& grads) const {
+  // Leaves dm @ basis.T in dpatterns_, and adds to the basis's gradient in the blocks `summed`.
+  void through_modulation(const Tile& tile, const Weights& w, const Sums& sums, Range summed) const {
     const Index seen = tile.seen.size(), first = tile.first_own_row();
     const Index* offsets = slots_.from(0);
     const Panels products = routing_.clear_by_token(seen);
@@ -81,7 +87,7 @@ class BackwardWorker {
       }
       multiply_add(seen, plan_.patterns, width, {dm, kBlockPitch, 1}, w.basis_transposed.from(b * kBlock, 0),
                    products);
-      if (grads.basis.data) {
+      if (summed.holds(b)) {
         multiply_add(
             plan_.patterns, width, tile.own.size(), {routing_.weights + first, routing_.token_pitch, 1},
             Panels::row_major(dm + first * kBlockPitch, kBlockPitch), sums.basis.from(0, b * kBlock));
@@ -140,52 +146,78 @@ class BackwardWorker {
 
   void through_block(const Tile& tile, Index b, const Weights& w, const Sums& sums,
                      const Backward& call) const {
-    const Index own = tile.own.size(), first = tile.first_own_row(), pitch = routing_.context_pitch;
-    const Index width = plan_.block_width(b), channel = b * kBlock;
+    const Index own = tile.own.size(), first = tile.first_own_row();
     const Span next_x = next_span(plan_, tile, call.x), next_dy = next_span(plan_, tile, call.dy);
     const Span dx = token_span(plan_, call.dx, tile.own);
     if (call.dx)
       routing_.modulate(plan_, w, b, first, own, dy_.block(b), slots_.from(first), dx_, kBlockPitch);
-    for (int i = 0; i < plan_.branches; ++i) {
-      const Index n = b * plan_.branches + i, products = plan_.blocks() * plan_.branches;
-      const Filter filter = w.filter(plan_, i, b);
-      if (Sums::needs_projection(plan_, call.grads)) {
-        float* z = plan_.folds() ? x_.block(b) : block_;
-        if (!plan_.folds()) convolve<0>(tile, width, filter, x_.block(b), w.conv_bias[i] + channel, block_);
-        const Prefetcher ahead =
-            prefetch_during(plan_.context, width, own, next_x.slice(n, products), next_dy.slice(n, products));
-        multiply_add(plan_.context, width, own, {dh_ + first * pitch, 1, pitch},
-                     Panels::row_major(z, kBlockPitch), sums.projection[i].from(0, channel), ahead);
+    for (int i = 0; i < plan_.products(); ++i) {
+      const Index n = b * plan_.products() + i, products = plan_.blocks() * plan_.products();
+      if (Sums::wants_projection(plan_, call.grads)) {
+        to_projection(tile, i, b, w, sums, call, next_x.slice(n, products), next_dy.slice(n, products));
       }
-      auto project_back = [&](auto sink) {
-        product_with_dh(tile.seen.size(), width, w.projection[i].from(0, channel), dx.slice(n, products),
-                        sink);
-      };
-      if (plan_.folds()) {
-        if (!call.dx) return;
-        project_back([to = dx_, tap = filter.taps](Index t, Index c, Vec dz)
-                         DPR_LAMBDA { add_to(to + t * kBlockPitch + c, dz * load(tap + c)); });
-        break;
-      }
-      const bool wants_taps = call.grads.conv_weight[i].data;
-      if (!call.dx && !wants_taps) continue;
-      project_back([to = dz_, offsets = slots_.from(0)](Index t, Index c, Vec dz)
-                       DPR_LAMBDA { store(to + offsets[t] + c, dz); });
-      if (wants_taps) {
-        correlate(tile, width, plan_.branch[i], x_.block(b), dz_, block_, sums.taps[i] + channel,
-                  w.channel_pitch);
-      }
-      if (call.dx) convolve<kBlockPitch>(tile, width, filter.reversed(), dz_, dx_, dx_);
+      through_convolution(tile, i, b, w, sums, call, dx.slice(n, products));
     }
-    const Index start = tile.own.begin * plan_.channels + channel;
-    write(dx_, kBlockPitch, {{call.dx, plan_.dtype}, start, own, width, plan_.channels});
+    const Index start = tile.own.begin * plan_.channels + b * kBlock;
+    write(dx_, kBlockPitch, {{call.dx, plan_.dtype}, start, own, plan_.block_width(b), plan_.channels});
   }
 
-  template <class Sink>
-  [[gnu::noinline]] void product_with_dh(Index seen, Index width, Panels projection, Span dx,
-                                         Sink sink) const {
-    gemm(seen, width, plan_.context, {dh_, routing_.context_pitch, 1}, projection, sink,
-         prefetch_during(seen, width, plan_.context, dx));
+  // dW += dh.T @ z, fetching the two spans meanwhile.
+  void to_projection(const Tile& tile, int i, Index b, const Weights& w, const Sums& sums,
+                     const Backward& call, Span next_x, Span next_dy) const {
+    const Index own = tile.own.size(), pitch = routing_.context_pitch, width = plan_.block_width(b);
+    float* z = plan_.folds() ? x_.block(b) : block_;
+    if (!plan_.folds())
+      convolve<0>(tile, width, w.filter(plan_, i, b), x_.block(b), w.conv_bias[i] + b * kBlock, z);
+    const Index strips = ceil_div<Index>(plan_.context, kGradientRows);
+    for (Index n = 0; n < strips; ++n) {
+      const Index top = n * kGradientRows, rows = min_of(kGradientRows, plan_.context - top);
+      auto add_product_to = [&](Panels dw) {
+        multiply_add(rows, width, own, {dh_ + tile.first_own_row() * pitch + top, 1, pitch},
+                     Panels::row_major(z, kBlockPitch), dw,
+                     prefetch_during(rows, width, own, next_x.slice(n, strips), next_dy.slice(n, strips)));
+      };
+      if (plan_.sliced) {
+        zero(slice_, rows * kBlockPitch);
+        add_product_to(Panels::row_major(slice_, kBlockPitch));
+        write(slice_, kBlockPitch, projection_view(plan_, call.grads.proj_weight, i, b).some_rows(top, rows));
+      } else {
+        add_product_to(sums.projection[i].from(top, b * kBlock));
+      }
+    }
+  }
+
+  // dz = dh @ W, and from it the convolution's gradients and its share of dx.
+  void through_convolution(const Tile& tile, int i, Index b, const Weights& w, const Sums& sums,
+                           const Backward& call, Span dx) const {
+    const Index seen = tile.seen.size(), width = plan_.block_width(b), channel = b * kBlock;
+    const Scalars dh{dh_, routing_.context_pitch, 1};
+    const Prefetcher ahead = prefetch_during(seen, width, plan_.context, dx);
+    if (plan_.folds()) {
+      if (!call.dx) return;
+      return multiply_add(seen, width, plan_.context, dh, w.folded.from(0, channel),
+                          Panels::row_major(dx_, kBlockPitch), ahead);
+    }
+    const bool wants_taps = Sums::wants_convolution(call.grads, i);
+    if (!call.dx && !wants_taps) return;
+    if (plan_.sliced) read(projection_view(plan_, call.params.proj_weight, i, b), slice_, kBlockPitch);
+    const Panels projection =
+        plan_.sliced ? Panels::row_major(slice_, kBlockPitch) : w.projection[i].from(0, channel);
+    form_dz(seen, width, dh, projection, ahead);
+    if (wants_taps) {
+      correlate(tile, width, plan_.branch[i], x_.block(b), dz_, block_, sums.convolution[i] + channel,
+                w.channel_pitch);
+    }
+    if (call.dx) convolve<kBlockPitch>(tile, width, w.filter(plan_, i, b).reversed(), dz_, dx_, dx_);
+  }
+
+  [[gnu::noinline]] void form_dz(Index seen, Index width, Scalars dh, Panels projection,
+                                 Prefetcher ahead) const {
+    gemm(
+        seen, width, plan_.context, dh, projection,
+        [to = dz_, offsets = slots_.from(0)](Index t, Index c, Vec dz)
+            DPR_LAMBDA { store(to + offsets[t] + c, dz); },
+        ahead);
   }
 
   const Plan& plan_;
@@ -199,10 +231,11 @@ class BackwardWorker {
   float* block_;      // [token][kBlockPitch]: dm, later one branch's z, then its taps' gradient
   float* dz_;         // [slot][kBlockPitch]
   float* dx_;         // [own token][kBlockPitch]
+  float* slice_;      // [d_c][kBlockPitch]: in a sliced call, a block of W or of its gradient
 };
 
 struct BackwardSpace {
-  PerPart<WeightsFor<Pass::backward>> weights;
+  PerPart<Weights> weights;
   PerPart<BackwardWorker> workers;
   PerPart<Sums> sums;
 
@@ -211,18 +244,23 @@ struct BackwardSpace {
 };
 
 inline void backward(const Backward& call, int threads, float* workspace) {
-  const Plan plan(call.shape, threads);
+  const Plan plan(call.shape, Pass::backward, threads);
   Arena arena(workspace);
   const BackwardSpace space(plan, arena);
   advise_huge_pages(token_span(plan, call.dx, {0, plan.tokens()}));
-  run_phases(
-      threads, plan.parts,
-      [&](int part) {
-        space.weights[part].fill(plan, call.params, Pass::backward, part);
-        space.sums[part].clear(plan, call.grads);
-      },
-      [&](int part) { space.workers[part].run(call, space.weights[part], space.sums[part], part); },
-      [&](int part) { Reduction(plan, space.sums, space.weights[part], call.grads).run(part); });
+  auto pack = [&](int part) {
+    space.weights[part].fill(plan, call.params, part);
+    space.sums[part].clear(plan, call.grads);
+  };
+  auto run = [&](int part) { space.workers[part].run(call, space.weights[part], space.sums[part], part); };
+  auto reduce = [&](int part) { Reduction(plan, space.sums, space.weights[part], call.grads).run(part); };
+  if (plan.folds() && call.dx) {
+    run_phases(
+        threads, plan.parts, pack, [&](int part) { fold<Pass::backward>(plan, space.weights[part], part); },
+        run, reduce);
+  } else {
+    run_phases(threads, plan.parts, pack, run, reduce);
+  }
 }
 
 }  // namespace dpr::DPR_ISA

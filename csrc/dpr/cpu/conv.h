@@ -58,28 +58,31 @@ template <Index StartPitch>
 }
 
 // The taps' gradient: dtaps[j] += the sum over the tile's own tokens t of dz[t] * x[t + j - before].
-// The tile is summed apart, in `partial` ([taps][kBlockPitch]): many tiny additions to dtaps would drift.
+// The row after them gets the sum of dz, which is the bias's.
+// The tile is summed apart, in `partial` ([taps + 1][kBlockPitch]): many tiny additions to dtaps would drift.
 [[gnu::noinline]] inline void correlate(const Tile tile, Index width, const Branch branch, const float* x,
                                         const float* dz, float* partial, float* dtaps, Index pitch) {
-  zero(partial, branch.taps * kBlockPitch);
+  zero(partial, (branch.taps + 1) * kBlockPitch);
   for_each_column(tile, [&](Index, Index slot, auto height) DPR_LAMBDA {
     constexpr int kRows = height, kChains = ceil_div(kRows, 3);
     for (Index c = 0; c < width; c += kLanes) {
       Vec gradient[kRows];
       DPR_UNROLL for (int r = 0; r < kRows; ++r) gradient[r] = load(dz + (slot + r) * kBlockPitch + c);
-      const float* in = x + (slot - branch.before) * kBlockPitch + c;
-      for (Index j = 0; j < branch.taps; ++j, in = opaque(in + kBlockPitch)) {
+      auto add_up = [&](Index j, auto term) DPR_LAMBDA {
         Vec sum[kChains];
-        DPR_UNROLL for (int r = 0; r < kRows; ++r) {
-          const Vec product = gradient[r] * load(in + r * kBlockPitch);
-          sum[r % kChains] = r < kChains ? product : sum[r % kChains] + product;
-        }
+        DPR_UNROLL for (int r = 0; r < kRows; ++r) sum[r % kChains] =
+            r < kChains ? term(r) : sum[r % kChains] + term(r);
         DPR_UNROLL for (int i = 1; i < kChains; ++i) sum[0] += sum[i];
         add_to(partial + j * kBlockPitch + c, sum[0]);
+      };
+      const float* in = x + (slot - branch.before) * kBlockPitch + c;
+      for (Index j = 0; j < branch.taps; ++j, in = opaque(in + kBlockPitch)) {
+        add_up(j, [&](int r) DPR_LAMBDA { return gradient[r] * load(in + r * kBlockPitch); });
       }
+      add_up(branch.taps, [&](int r) DPR_LAMBDA { return gradient[r]; });
     }
   });
-  for (Index j = 0; j < branch.taps; ++j) {
+  for (Index j = 0; j <= branch.taps; ++j) {
     for (Index c = 0; c < width; c += kLanes)
       add_to(dtaps + j * pitch + c, load(partial + j * kBlockPitch + c));
   }

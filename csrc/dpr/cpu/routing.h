@@ -22,7 +22,7 @@ struct Routing {
   float* weights;   // [K][token_pitch]: pi
 
   Routing(const Plan& plan, Arena& arena)
-      : context_pitch(whole_vectors(plan.context)),
+      : context_pitch(plan.context_pitch()),
         pattern_pitch(whole_vectors(plan.patterns)),
         token_pitch(pitch_for(round_up(plan.max_seen(), kBundleFloats))),
         context(arena.take(context_size(plan))),
@@ -33,6 +33,11 @@ struct Routing {
         weights(arena.take(plan.patterns * token_pitch)) {}
 
   Index context_size(const Plan& plan) const { return plan.max_seen() * context_pitch + kBundleFloats; }
+
+  // Only for the padding's sake: h is read and written in whole vectors.
+  void clear_context(const Plan& plan) const {
+    if (context_pitch > whole_vectors(plan.context)) zero(context, context_size(plan));
+  }
 
   Panels clear_by_token(Index tokens) const {
     zero(by_token, whole_vectors(tokens) * pattern_pitch);

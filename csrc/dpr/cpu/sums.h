@@ -8,40 +8,49 @@ namespace dpr::DPR_ISA {
 
 // One part's sums, laid out as the backward pass's Weights are.
 struct Sums {
-  Panels projection[kMaxBranches];  // [d_c, d]; the rest follow one another from `small` on
-  float* small;
-  float* taps[kMaxBranches];
-  float* conv_bias[kMaxBranches];
-  float* proj_bias;
-  float* centroids;  // with respect to the normalised centroids
-  Panels basis;      // before the factor gamma
-  float* tau;        // a vector of partial sums
-  float* gamma;      // likewise
+  Panels projection[kMaxBranches];   // [d_c, d]; not in a sliced call
+  float* small;                      // the rest follow one another from here on
+  float* convolution[kMaxBranches];  // [taps + 1][channel_pitch]; the last row is the bias's
+  Panels basis;                      // before the factor gamma
+  float* proj_bias;                  // from here on, the parts of a sliced call all hold the same
+  float* centroids;                  // with respect to the normalised centroids
+  float* tau;                        // a vector of partial sums
+  float* gamma;                      // likewise
   float* end;
 
   Sums(const Plan& plan, Arena& arena) {
+    for (int i = 0; !plan.sliced && i < plan.branches; ++i) {
+      projection[i] = take_panels(arena, plan.context, plan.channels);
+    }
     arena.leave_no_gaps();
-    for (int i = 0; i < plan.branches; ++i) projection[i] = take_panels(arena, plan.context, plan.channels);
     small = arena.take(0);
     for (int i = 0; i < plan.branches; ++i) {
-      taps[i] = arena.take(plan.branch[i].taps * pitch_for(plan.channels));
-      conv_bias[i] = arena.take(plan.channels);
+      convolution[i] = arena.take((plan.branch[i].taps + 1) * pitch_for(plan.channels));
     }
-    proj_bias = arena.take(plan.context);
-    centroids = arena.take(plan.patterns * whole_vectors(plan.context));
     basis = take_panels(arena, plan.patterns, plan.channels);
+    proj_bias = arena.take(plan.context);
+    centroids = arena.take(plan.patterns * plan.context_pitch());
     tau = arena.take(kLanes);
     gamma = arena.take(kLanes);
     end = arena.take(0);
   }
 
-  static bool needs_projection(const Plan& plan, const Params& grads) {
-    return grads.proj_weight.data || (plan.folds() && grads.conv_weight[0].data);
+  static bool wants_convolution(const Params& grads, int i) {
+    return grads.conv_weight[i].data || grads.conv_bias[i].data;
+  }
+
+  // Whether any gradient comes from dh.T @ z.
+  static bool wants_projection(const Plan& plan, const Params& grads) {
+    bool wanted = grads.proj_weight.data;
+    for (int i = 0; plan.folds() && i < plan.branches; ++i) wanted |= wants_convolution(grads, i);
+    return wanted;
   }
 
   void clear(const Plan& plan, const Params& grads) const {
-    float* start = needs_projection(plan, grads) ? projection[0].data : small;
-    zero(start, end - start);
+    zero(small, end - small);
+    for (int i = 0; !plan.sliced && wants_projection(plan, grads) && i < plan.products(); ++i) {
+      zero(projection[i].data, Panels::packed_size(plan.context, plan.channels));
+    }
   }
 };
 
@@ -52,7 +61,7 @@ class Reduction {
       : plan_(plan), sums_(parts[0]), part_step_(parts.step()), w_(weights), grads_(grads) {}
 
   void run(int part) const {
-    for (int i = 0; grads_.proj_weight.data && i < plan_.branches; ++i) {
+    for (int i = 0; !plan_.sliced && grads_.proj_weight.data && i < plan_.branches; ++i) {
       const Panels panels = sums_.projection[i];
       for_each_panel(projection_view(plan_, grads_.proj_weight, i), panels, (part + i) % plan_.parts,
                      plan_.parts, [&](const View& view, float* strip) {
@@ -61,7 +70,7 @@ class Reduction {
                      });
     }
     if (part != 0) return;
-    add_parts(sums_.small, sums_.end - sums_.small);
+    add_parts(sums_.small, (plan_.sliced ? sums_.proj_bias : sums_.end) - sums_.small);
     for (int i = 0; i < plan_.branches; ++i) write_convolution(i);
     write(sums_.proj_bias, 0, matrix(grads_.proj_bias, 1, plan_.context));
     if (grads_.centroids.data) write_centroids();
@@ -72,23 +81,16 @@ class Reduction {
 
  private:
   void add_parts(float* first, Index count) const {
-    for (int part = 1; part < plan_.parts; ++part) {
-      const float* other = first + part * part_step_;
-      for (Index i = 0; i < count; i += kLanes) add_to(first + i, load(other + i));
-    }
+    for (int part = 1; part < plan_.parts; ++part) add(first, first + part * part_step_, count);
   }
 
   void write_convolution(int i) const {
     const Branch branch = plan_.branch[i];
     const Array weight = grads_.conv_weight[i];
-    float* bias = sums_.conv_bias[i];  // all zeros so far
-    if (branch.taps < plan_.width[i]) write(bias, 0, taps_view(plan_, weight, i, 0, plan_.width[i]));
-    write(sums_.taps[i], w_.channel_pitch, taps_view(plan_, weight, i, branch.first_tap, branch.taps));
-    if (!grads_.conv_bias[i].data) return;
-    // The sum of dz over tokens is the sum of dh, projected back.
-    multiply_add(1, plan_.channels, plan_.context, {sums_.proj_bias, 0, 1}, w_.projection[i],
-                 Panels::row_major(bias, 0));
-    write(bias, 0, matrix(grads_.conv_bias[i], 1, plan_.channels));
+    const float* taps = sums_.convolution[i];
+    if (branch.taps < plan_.width[i]) clear(weight, Index{plan_.channels} * plan_.width[i]);
+    write(taps, w_.channel_pitch, taps_view(plan_, weight, i, branch.first_tap, branch.taps));
+    write(taps + branch.taps * w_.channel_pitch, 0, matrix(grads_.conv_bias[i], 1, plan_.channels));
   }
 
   void write_centroids() const {

@@ -1,88 +1,11 @@
-// How a call is cut into parts (usually one a thread), tiles of tokens and blocks of channels.
-//
-// Tokens are numbered across sequences, so short sequences waste nothing. A tile's x is staged in fp32 with
-// rows of zeros between sequences: convolutions then need no masks, and a NaN cannot cross over.
+// A tile of tokens, and its x staged in fp32 with rows of zeros between sequences: convolutions then need no
+// masks, and a NaN cannot cross over. Tokens are numbered across sequences, so short ones waste nothing.
 #pragma once
 
 #include "cpu/convert.h"
-#include "cpu/gemm.h"
-#include "cpu/parallel.h"
-#include "dpr/problem.h"
+#include "dpr/cpu/plan.h"
 
 namespace dpr::DPR_ISA {
-
-// Deep enough to pay for a register tile's loads and stores, while a strip of weights stays in L1.
-constexpr Index kBlock = 128;
-constexpr Index kBlockPitch = pitch_for(kBlock);
-// Enough tokens to pay for streaming the weights, while a tile's buffers stay in L2.
-constexpr Index kTileTokens = 96;
-// Below this many multiply-adds a thread, waking it costs more than it saves.
-constexpr Index kWorkPerPart = 1 << 17;
-// Past this many tokens a part, its fp32 sums would start to lose digits: a thread then takes several parts.
-constexpr Index kTokensPerPart = 1 << 16;
-// Up to this many projection weights, packing a copy a thread beats fetching one from other cores' caches.
-constexpr Index kPrivateWeights = 1 << 16;
-
-// The taps of a convolution that can reach inside a sequence; the others only ever meet padding.
-struct Branch {
-  Index first_tap, taps;
-  Index before;  // how many of them see earlier positions
-  DPR_INLINE Index after() const { return taps - 1 - before; }
-};
-
-struct Plan : Shape {
-  Branch branch[kMaxBranches];
-  Index reach = 0;  // the furthest that any branch looks, either way
-  Index tile_tokens;
-  int parts;
-
-  Plan(const Shape& shape, int threads) : Shape(shape) {
-    for (int i = 0; i < branches; ++i) {
-      const Index before = min_of<Index>(left(i), length - 1);
-      const Index after = min_of<Index>(width[i] - 1 - left(i), length - 1);
-      branch[i] = {left(i) - before, before + 1 + after, before};
-      reach = max_of(reach, max_of(before, after));
-    }
-    const Index work = tokens() * channels * (Index{branches} * context + patterns);
-    parts = int(max_of<Index>(1, min_of<Index>(threads, min_of(work / kWorkPerPart, tokens() / kTileRows))));
-    parts *= int(ceil_div(tokens(), parts * kTokensPerPart));
-    // Long tiles where the weights outgrow L2, and for wide convolutions, to keep the halo a small share.
-    const Index wanted = max_of(shares_weights() ? 2 * kTileTokens : kTileTokens, 8 * reach);
-    tile_tokens = min_of(wanted, ceil_div<Index>(tokens(), parts));
-  }
-
-  bool shares_weights() const { return Index{branches} * channels * context > kPrivateWeights; }
-  // See folding.h. Beside a large projection, the convolution costs too little to matter.
-  bool folds() const { return branches == 1 && reach == 0 && !shares_weights(); }
-  Index blocks() const { return ceil_div<Index>(channels, kBlock); }
-  Index block_width(Index block) const { return min_of(kBlock, channels - block * kBlock); }
-  Index max_seen() const { return tile_tokens + 2 * reach; }
-  Index max_slots() const { return max_seen() + (max_seen() / length + 3) * reach; }
-};
-
-// Room for one T a part, or for one that all share. T(plan, arena) lays out its buffers.
-template <class T>
-class PerPart {
- public:
-  PerPart(const Plan& plan, Arena& arena, bool shared = false) : plan_(plan) {
-    Arena counter(nullptr);
-    T(plan, counter);
-    step_ = shared ? 0 : counter.used();
-    data_ = arena.take(counter.used() + (plan.parts - 1) * step_);
-  }
-
-  T operator[](int part) const {
-    Arena arena(data_ + part * step_);
-    return T(plan_, arena);
-  }
-
-  Index step() const { return step_; }
-
- private:
-  const Plan& plan_;
-  Index step_;
-  float* data_;
-};
 
 // Consecutive tokens of one sequence.
 struct Run {
@@ -146,7 +69,7 @@ class Tile {
 // Calls body(tile, whether its gaps lie elsewhere than the last tile's) for each tile of a part.
 template <class Body>
 DPR_INLINE void for_each_tile(const Plan& plan, int part, Body body) {
-  Range remaining = share(plan.tokens(), part, plan.parts);
+  Range remaining = plan.tokens_of(part);
   Tile tile(plan, remaining);
   for (bool new_gaps = true;;) {
     body(tile, new_gaps);
@@ -179,11 +102,11 @@ class Staged {
 
   float* block(Index block) const { return data_ + block * block_size_; }
 
-  void fill(const Plan& plan, const Tile& tile, const Strided& from) const {
+  void fill(const Plan& plan, const Tile& tile, const Strided& from, Range blocks) const {
     const Array array{const_cast<void*>(from.data), plan.dtype};
     tile.for_each_run(tile.seen, [&](Run run) {
       const Index start = run.sequence * from.sequence + run.position * from.position;
-      for (Index b = 0; b < plan.blocks(); ++b) {
+      for (Index b = blocks.begin; b < blocks.end; ++b) {
         const Index offset = start + b * kBlock * from.channel;
         read({array, offset, run.count, plan.block_width(b), from.position, from.channel},
              block(b) + run.slot * kBlockPitch, kBlockPitch);

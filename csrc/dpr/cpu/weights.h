@@ -5,8 +5,6 @@
 
 namespace dpr::DPR_ISA {
 
-enum class Pass { forward, backward };
-
 inline Panels take_panels(Arena& arena, Index rows, Index columns) {
   return Panels::packed(arena.take(Panels::packed_size(rows, columns)), rows, columns);
 }
@@ -16,10 +14,7 @@ template <class Body>
 DPR_INLINE void for_each_panel(const View& view, Panels panels, int part, int parts, Body body) {
   const Range mine = share(ceil_div(view.columns, kPanel), part, parts);
   for (Index column = mine.begin * kPanel; column < mine.end * kPanel; column += kPanel) {
-    View strip = view;
-    strip.offset += column * view.column_step;
-    strip.columns = min_of(kPanel, view.columns - column);
-    body(strip, panels.at(0, column));
+    body(view.some_columns(column, min_of(kPanel, view.columns - column)), panels.at(0, column));
   }
 }
 
@@ -38,6 +33,11 @@ DPR_INLINE View matrix(Array array, Index rows, Index columns) { return {array, 
 DPR_INLINE View projection_view(const Plan& plan, Array array, int branch) {
   return {array, Index{branch} * plan.channels, plan.context, plan.channels,
           Index{plan.branches} * plan.channels};
+}
+
+// One block of channels of that.
+DPR_INLINE View projection_view(const Plan& plan, Array array, int branch, Index block) {
+  return projection_view(plan, array, branch).some_columns(block * kBlock, plan.block_width(block));
 }
 
 // Some of one branch's taps, or of their gradient, as [taps, d].
@@ -62,7 +62,8 @@ struct Weights {
   Index channel_pitch, context_pitch;
   float* taps[kMaxBranches];        // [taps][channel_pitch]
   float* conv_bias[kMaxBranches];   // [d]
-  Panels projection[kMaxBranches];  // forward [d, d_c], backward [d_c, d]
+  Panels projection[kMaxBranches];  // forward [d, d_c], backward [d_c, d]; not in a sliced call
+  Panels folded;                    // likewise, in a call that folds
   float* proj_bias;                 // [d_c]
   float* centroid_norms;            // [K]
   float* centroids;                 // [K][context_pitch], normalised
@@ -71,14 +72,18 @@ struct Weights {
   Panels basis_transposed;          // [d, K], backward only
   float* scalars;                   // tau, gamma
 
-  Weights(const Plan& plan, Pass pass, Arena& arena)
-      : channel_pitch(pitch_for(plan.channels)), context_pitch(whole_vectors(plan.context)) {
+  Weights(const Plan& plan, Arena& arena)
+      : channel_pitch(pitch_for(plan.channels)), context_pitch(plan.context_pitch()) {
+    auto take_projection = [&] {
+      return plan.is_forward() ? take_panels(arena, plan.channels, plan.context)
+                               : take_panels(arena, plan.context, plan.channels);
+    };
     for (int i = 0; i < plan.branches; ++i) {
       taps[i] = arena.take(plan.branch[i].taps * channel_pitch);
       conv_bias[i] = arena.take(plan.channels);
-      projection[i] = pass == Pass::forward ? take_panels(arena, plan.channels, plan.context)
-                                            : take_panels(arena, plan.context, plan.channels);
+      if (!plan.sliced) projection[i] = take_projection();
     }
+    if (plan.folds()) folded = plan.is_forward() ? projection[0] : take_projection();
     proj_bias = arena.take(plan.context);
     centroid_norms = arena.take(plan.patterns);
     centroids = arena.take(plan.patterns * context_pitch);
@@ -96,15 +101,15 @@ struct Weights {
   }
 
   // Parts that share a copy each pack some of the projection; the first and the last pack the rest.
-  void fill(const Plan& plan, const Params& params, Pass pass, int part) const {
-    const int parts = plan.shares_weights() ? plan.parts : 1;
+  void fill(const Plan& plan, const Params& params, int part) const {
+    const int parts = plan.sharers();
     part %= parts;
-    for (int i = 0; i < plan.branches; ++i) {
+    for (int i = 0; !plan.sliced && i < plan.branches; ++i) {
       const View view = projection_view(plan, params.proj_weight, i);
-      pack(pass == Pass::forward ? transposed(view) : view, projection[i], (part + i) % parts, parts);
+      pack(plan.is_forward() ? transposed(view) : view, projection[i], (part + i) % parts, parts);
     }
     if (part == 0) fill_convolutions(plan, params);
-    if (part == parts - 1) fill_routing(plan, params, pass);
+    if (part == parts - 1) fill_routing(plan, params);
   }
 
  private:
@@ -117,7 +122,7 @@ struct Weights {
     read(matrix(params.proj_bias, 1, plan.context), proj_bias, 0);
   }
 
-  void fill_routing(const Plan& plan, const Params& params, Pass pass) const {
+  void fill_routing(const Plan& plan, const Params& params) const {
     scalars[0] = read_scalar(params.tau);
     scalars[1] = read_scalar(params.gamma);
     read(matrix(params.centroids, plan.patterns, plan.context), centroids, context_pitch);
@@ -129,18 +134,13 @@ struct Weights {
     pack({floats(centroids), 0, plan.context, plan.patterns, 1, context_pitch}, centroids_transposed);
 
     const View basis = matrix(params.basis, plan.patterns, plan.channels);
-    if (pass == Pass::backward) pack(transposed(basis), basis_transposed);
+    if (!plan.is_forward()) pack(transposed(basis), basis_transposed);
     pack(basis, scaled_basis);
     for (Index c = 0; c < plan.channels; c += kLanes) {
       for (Index k = 0; k < plan.patterns; ++k)
         store(scaled_basis.at(k, c), load(scaled_basis.at(k, c)) * gamma());
     }
   }
-};
-
-template <Pass pass>
-struct WeightsFor : Weights {
-  WeightsFor(const Plan& plan, Arena& arena) : Weights(plan, pass, arena) {}
 };
 
 }  // namespace dpr::DPR_ISA

@@ -1,4 +1,4 @@
-"""The far ends of what the CPU kernels do by hand: conversions, the GELU, and the split into parts."""
+"""The far ends of the CPU kernels' hand-written conversions between dtypes."""
 
 import math
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dpr_kernels import fused_dpr
-from tests.dpr_calls import HALF_TYPES, assert_close, assert_right, exact, make_call, only_training, run
+from tests.dpr_calls import HALF_TYPES
 
 pytestmark = pytest.mark.usefixtures("each_instruction_set", "nan_filled")
 
@@ -56,39 +56,3 @@ def test_every_half_value_is_rounded_as_torch_does(dtype):
     values = every_value(dtype)
     x = values[values.isfinite(), None].repeat(1, len(basis))
     assert_same_bits(pointwise(x, basis, 1.0), (x.float() * (1 + basis)).to(dtype))
-
-
-@pytest.mark.parametrize("threads", [1, 2])
-def test_more_than_65536_tokens_a_thread(threads, set_threads):
-    set_threads(threads)
-    assert_right(make_call((3, 22_003 * threads, 3), (2,), 3, 2), "cpu")
-
-
-def test_long_sums_of_equal_terms_do_not_drift(set_threads):
-    # Equal terms round the same way each time, and short sequences make the most additions.
-    set_threads(1)
-    call = only_training(make_call((21_845, 3, 16), (3,), 16, 4), "conv_weights[0]", "proj_weight", "basis")
-    call["x"] = call["x"][0, 0].expand_as(call["x"])
-
-    def around(op):
-        return lambda **call: op(**call).sum()
-
-    assert_right(call, "cpu", around=around)
-
-
-def test_more_threads_than_tokens(set_threads):
-    # Enough work for three parts, so that most of the team has none.
-    call = make_call((2, 19, 130), (3, 7), 48)
-    expected = exact(call)
-    set_threads(40)
-    actual = run(call, "cpu")
-    set_threads(1)
-    assert_close(actual, expected)
-
-
-@pytest.mark.parametrize("trained", [None, "x", "conv_weights[0]", "conv_biases[0]", "proj_weight"])
-@pytest.mark.parametrize(("shape", "width"), [((13, 7, 141), 1), ((91, 1, 141), 4)])
-def test_a_convolution_that_folds_into_the_projection(shape, width, trained, set_threads):
-    set_threads(2)
-    call = make_call(shape, (width,), 71, 5)
-    assert_right(only_training(call, trained) if trained else call, "cpu")

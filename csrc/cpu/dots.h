@@ -1,0 +1,66 @@
+// C += A @ B.T with B read where it lies, in its own dtype: each entry is the dot product of two rows.
+//
+// Adding up the lanes makes it about a fifth slower than gemm.h's product, but B needs no packing.
+#pragma once
+
+#include "cpu/convert.h"
+#include "cpu/gemm.h"
+
+namespace dpr::DPR_ISA {
+
+constexpr int kDots = 4;  // rows of B in a register tile
+typedef float Dots __attribute__((vector_size(4 * kDots), aligned(4)));
+
+template <int Run>
+DPR_INLINE Vec add_runs(Vec a, Vec b) {
+  return Interleave<Run, false>::of(a, b) + Interleave<Run, true>::of(a, b);
+}
+
+DPR_INLINE Dots sum_each(const Vec (&sums)[kDots]) {
+  const Vec mixed = add_runs<2>(add_runs<1>(sums[0], sums[1]), add_runs<1>(sums[2], sums[3]));
+  Dots total{mixed[0], mixed[1], mixed[2], mixed[3]};
+  DPR_UNROLL for (int i = kDots; i < kLanes; i += kDots) {
+    total += Dots{mixed[i], mixed[i + 1], mixed[i + 2], mixed[i + 3]};
+  }
+  return total;
+}
+
+// Only the first `valid` of b's rows count.
+template <int Rows, class T>
+DPR_INLINE void dot_rows(Index rows, Index depth, const float* a, Index a_pitch, const T* const (&b)[kDots],
+                         Index valid, float* c, Index c_pitch) {
+  for (; rows >= Rows; rows -= Rows, a += Rows * a_pitch, c += Rows * c_pitch) {
+    Vec sums[Rows][kDots] = {};
+    auto step = [&](Index k, auto load_b) DPR_LAMBDA {
+      Vec a_part[Rows];
+      DPR_UNROLL for (int r = 0; r < Rows; ++r) a_part[r] = load(a + r * a_pitch + k);
+      DPR_UNROLL for (int j = 0; j < kDots; ++j) {
+        const Vec b_part = load_b(b[j] + k);
+        DPR_UNROLL for (int r = 0; r < Rows; ++r) sums[r][j] += a_part[r] * b_part;
+      }
+    };
+    Index k = 0;
+    for (; k + kLanes <= depth; k += kLanes) step(k, [](const T* at) DPR_LAMBDA { return load(at); });
+    if (k < depth) step(k, [&](const T* at) DPR_LAMBDA { return load_some(at, depth - k); });
+    DPR_UNROLL for (int r = 0; r < Rows; ++r) {
+      *reinterpret_cast<Dots*>(c + r * c_pitch) +=
+          Dots{0, 1, 2, 3} < float(valid) ? sum_each(sums[r]) : Dots{};
+    }
+  }
+  if constexpr (Rows > 1) dot_rows<Rows / 2>(rows, depth, a, a_pitch, b, valid, c, c_pitch);
+}
+
+// The rows of `a` and `c` are padded to whole vectors, a's with zeros. Those of `b` are contiguous.
+[[gnu::noinline]] inline void add_dots(Index rows, const float* a, Index a_pitch, const View& b, float* c,
+                                       Index c_pitch) {
+  with_type(b.array.data, b.array.dtype, [=](const auto* data) {
+    auto row = [&](Index j) DPR_LAMBDA { return data + b.offset + min_of(j, b.rows - 1) * b.row_step; };
+    for (Index j = 0; j < b.rows; j += kDots) {
+      const decltype(data) some[kDots] = {row(j), row(j + 1), row(j + 2), row(j + 3)};
+      dot_rows<kAccumulators / kDots>(rows, b.columns, a, a_pitch, some, min_of<Index>(kDots, b.rows - j),
+                                      c + j, c_pitch);
+    }
+  });
+}
+
+}  // namespace dpr::DPR_ISA

@@ -1,0 +1,111 @@
+// How a call is cut into parts (usually one a thread), tiles of tokens and blocks of channels.
+//
+// Usually the projection is packed, and each part takes a range of tokens. With few tokens, packing a large
+// projection would cost more than using it. The call is then *sliced*: each part takes all tokens and a range
+// of channels, and reads its slice of the projection where it lies.
+#pragma once
+
+#include "cpu/gemm.h"
+#include "cpu/parallel.h"
+#include "dpr/problem.h"
+
+namespace dpr::DPR_ISA {
+
+// Deep enough to pay for a register tile's loads and stores, while a strip of weights stays in L1.
+constexpr Index kBlock = 128;
+constexpr Index kBlockPitch = pitch_for(kBlock);
+// Enough tokens to pay for streaming the weights, while a tile's buffers stay in L2.
+constexpr Index kTileTokens = 96;
+// Below this many multiply-adds a thread, waking it costs more than it saves.
+constexpr Index kWorkPerPart = 1 << 17;
+// Past this many tokens a part, its fp32 sums would start to lose digits: a thread then takes several parts.
+constexpr Index kTokensPerPart = 1 << 16;
+// Up to this many projection weights, packing a copy a thread beats fetching one from other cores' caches.
+constexpr Index kPrivateWeights = 1 << 16;
+// Up to this many tokens, a larger projection is sliced. Packing costs the backward pass more, as it brings
+// with it a copy of the gradient for each part.
+constexpr Index kSlicedForward = 48, kSlicedBackward = 384;
+
+enum class Pass { forward, backward };
+
+// The taps of a convolution that can reach inside a sequence; the others only ever meet padding.
+struct Branch {
+  Index first_tap, taps;
+  Index before;  // how many of them see earlier positions
+  DPR_INLINE Index after() const { return taps - 1 - before; }
+};
+
+struct Plan : Shape {
+  Pass pass;
+  Branch branch[kMaxBranches];
+  Index reach = 0;  // the furthest that any branch looks, either way
+  Index tile_tokens;
+  int parts;
+  bool sliced;
+
+  Plan(const Shape& shape, Pass which, int threads) : Shape(shape), pass(which) {
+    for (int i = 0; i < branches; ++i) {
+      const Index before = min_of<Index>(left(i), length - 1);
+      const Index after = min_of<Index>(width[i] - 1 - left(i), length - 1);
+      branch[i] = {left(i) - before, before + 1 + after, before};
+      reach = max_of(reach, max_of(before, after));
+    }
+    const Index work = tokens() * channels * (Index{branches} * context + patterns);
+    parts = int(max_of<Index>(1, min_of<Index>(threads, min_of(work / kWorkPerPart, tokens() / kTileRows))));
+    sliced = shares_weights() && tokens() <= (is_forward() ? kSlicedForward : kSlicedBackward) &&
+             parts <= blocks();
+    if (sliced) {
+      parts = int(min_of<Index>(threads, blocks()));
+      tile_tokens = tokens();
+      return;
+    }
+    parts *= int(ceil_div(tokens(), parts * kTokensPerPart));
+    // Long tiles where the weights outgrow L2, and for wide convolutions, to keep the halo a small share.
+    const Index wanted = max_of(shares_weights() ? 2 * kTileTokens : kTileTokens, 8 * reach);
+    // Of even length, as a short last tile would stream all the weights for little work.
+    const Index each = ceil_div<Index>(tokens(), parts), even = ceil_div(each, ceil_div(each, wanted));
+    tile_tokens = min_of(each, round_up(even, kTileRows));
+  }
+
+  bool is_forward() const { return pass == Pass::forward; }
+  bool shares_weights() const { return Index{branches} * channels * context > kPrivateWeights; }
+  int sharers() const { return shares_weights() ? parts : 1; }  // of one copy of the weights
+  bool folds() const { return reach == 0 && !sliced; }          // see folding.h
+  Range tokens_of(int part) const { return sliced ? Range{0, tokens()} : share(tokens(), part, parts); }
+  Range blocks_of(int part) const { return sliced ? share(blocks(), part, parts) : Range{0, blocks()}; }
+  // Backward reads dh by columns, which without padding could fall into a few cache sets.
+  Index context_pitch() const {
+    return is_forward() || context % 256 ? whole_vectors(context) : pitch_for(context);
+  }
+  Index products() const { return folds() ? 1 : branches; }  // with the projection, for each block
+  Index blocks() const { return ceil_div<Index>(channels, kBlock); }
+  Index block_width(Index block) const { return min_of(kBlock, channels - block * kBlock); }
+  Index max_seen() const { return tile_tokens + 2 * reach; }
+  Index max_slots() const { return max_seen() + (max_seen() / length + 3) * reach; }
+};
+
+// Room for one T a part, or for one that all share. T(plan, arena) lays out its buffers.
+template <class T>
+class PerPart {
+ public:
+  PerPart(const Plan& plan, Arena& arena, bool shared = false) : plan_(plan) {
+    Arena counter(nullptr);
+    T(plan, counter);
+    step_ = shared ? 0 : counter.used();
+    data_ = arena.take(counter.used() + (plan.parts - 1) * step_);
+  }
+
+  T operator[](int part) const {
+    Arena arena(data_ + part * step_);
+    return T(plan_, arena);
+  }
+
+  Index step() const { return step_; }
+
+ private:
+  const Plan& plan_;
+  Index step_;
+  float* data_;
+};
+
+}  // namespace dpr::DPR_ISA

@@ -1,0 +1,74 @@
+"""Each way in which csrc/dpr/cpu/plan.h cuts a call."""
+
+import pytest
+import torch
+
+from tests.contract.layouts import sliced
+from tests.dpr_calls import assert_close, assert_right, exact, make_call, map_tensors, only_training, run
+
+pytestmark = pytest.mark.usefixtures("each_instruction_set", "nan_filled")
+
+TRAINED = [None, "x", "conv_weights[0]", "conv_biases[0]", "proj_weight", "basis"]
+# x's shape, the widths and d_c. From 65,536 weights on, a projection is large.
+FOLDING = {
+    "width 1": ((13, 7, 141), (1,), 71),
+    "L = 1": ((91, 1, 141), (4, 1, 7), 71),
+    "L = 1, large": ((389, 1, 261), (3, 2), 131),
+}
+LARGE = {
+    "sliced, one token": ((1, 1, 261), (3, 7), 131),
+    "sliced": ((5, 7, 261), (2, 15), 131),
+    "sliced backward alone": ((2, 29, 261), (3, 7), 131),
+    "sliced, padded rows": ((3, 3, 140), (3, 4), 256),
+    "packed, padded rows": ((3, 131, 140), (3, 4), 256),
+}
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_more_than_65536_tokens_a_thread(threads, set_threads):
+    set_threads(threads)
+    assert_right(make_call((3, 22_003 * threads, 3), (2,), 3, 2), "cpu")
+
+
+def test_long_sums_of_equal_terms_do_not_drift(set_threads):
+    # Equal terms round the same way each time, and short sequences make the most additions.
+    set_threads(1)
+    call = only_training(make_call((21_845, 3, 16), (3,), 16, 4), "conv_weights[0]", "proj_weight", "basis")
+    call["x"] = call["x"][0, 0].expand_as(call["x"])
+
+    def around(op):
+        return lambda **call: op(**call).sum()
+
+    assert_right(call, "cpu", around=around)
+
+
+def test_more_threads_than_tokens(set_threads):
+    # Enough work for three parts, so that most of the team has none.
+    call = make_call((2, 19, 130), (3, 7), 48)
+    expected = exact(call)
+    set_threads(40)
+    actual = run(call, "cpu")
+    set_threads(1)
+    assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("trained", TRAINED)
+@pytest.mark.parametrize("shape", [*FOLDING, "sliced"])
+def test_each_gradient_alone(shape, trained, set_threads):
+    set_threads(2)
+    call = make_call(*(FOLDING | LARGE)[shape], 5)
+    assert_right(only_training(call, trained) if trained else call, "cpu")
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+@pytest.mark.parametrize("shape", LARGE)
+def test_a_large_projection(shape, threads, set_threads):
+    call = make_call(*LARGE[shape], 5, return_routing=True)
+    expected = exact(call)
+    set_threads(threads)
+    assert_close(run(call, "cpu"), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_sliced_call_reads_half_weights_in_place(dtype):
+    assert_right(map_tensors(make_call(*LARGE["sliced"], 5, dtype), sliced), "cpu")
