@@ -58,7 +58,10 @@ def gpu_parts(capability: str, huge: bool = False) -> list[Part]:
             command = python("dpr", "bench", "--json", "--backend", backend, *dtype)
             parts.append(Part(f"bench {label} {backend}", share, command))
     both = [word for backend in BACKENDS for word in ("--backend", backend)]
-    return [*parts, Part("bench ridge", 5, python("dpr", "bench", "--op", "ridge", "--all", "--json", *both))]
+    parts.append(Part("bench ridge", 5, python("dpr", "bench", "--op", "ridge", "--all", "--json", *both)))
+    # Against eager PyTorch alone: compiling the baselines for new shapes would take all the time.
+    sweep = python("dpr", "bench", "--sweep", "5", "--no-compile", "--json", *both)
+    return [*parts, Part("sweep dpr", 6, sweep), Part("sweep ridge", 3, [*sweep, "--op", "ridge"])]
 
 
 def _readable(text: str) -> Any:

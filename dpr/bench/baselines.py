@@ -53,4 +53,8 @@ def shifted_sums_form(**arguments: Any) -> Tensor:
     return _dpr(_shifted_sums, arguments)
 
 
+def in_float32(form: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda x, **arguments: form(x=x.float(), **arguments).to(x.dtype)
+
+
 FORMS = {"Conv1d": conv1d_form, "shifted sums": shifted_sums_form}

@@ -16,47 +16,57 @@ class Case:
     patterns: int = 8
     dtype: str = "float32"  # of the activations; parameters are fp32, as under autocast
     causal: bool = False
+    transposed: bool = False  # x is a view of [N, d, L], as a Conv1d leaves it
+    frozen: bool = False  # only x wants a gradient
 
     def __str__(self) -> str:
         shape = f"{self.sequences} x {self.length} x {self.channels}"
-        return (
-            f"{shape}, kernels {self.kernels}, K = {self.patterns}, {self.dtype}" + self.causal * ", causal"
-        )
+        flags = [name for name in ("causal", "transposed", "frozen") if getattr(self, name)]
+        return ", ".join([shape, f"kernels {self.kernels}", f"K = {self.patterns}", self.dtype, *flags])
+
+    @property
+    def tokens(self) -> int:
+        return self.sequences * self.length
+
+    @property
+    def bytes(self) -> int:
+        return self.tokens * self.channels * getattr(torch, self.dtype).itemsize
 
     @property
     def context(self) -> int:
         return max(16, self.channels // 4)
 
     def flops(self, backward: bool) -> int:
-        """Of the convolutions and products alone. Backward costs two for each; recomputing earns nothing."""
+        """Of the convolutions and products alone. Each gradient costs one more; recomputing earns nothing."""
         d, k, context = self.channels, self.patterns, self.context
         forward = 2 * (d * sum(self.kernels) + len(self.kernels) * d * context + context * k + k * d + d)
-        return self.sequences * self.length * forward * (3 if backward else 1)
+        return self.tokens * forward * (1 if not backward else 2 if self.frozen else 3)
 
     def bytes_moved(self, backward: bool) -> int:
         """Forward reads x and writes y; backward reads x and dy, and writes dx."""
-        size = self.sequences * self.length * self.channels * getattr(torch, self.dtype).itemsize
-        return size * (5 if backward else 2)
+        return self.bytes * (5 if backward else 2)
 
     def arguments(self, device: torch.device) -> dict[str, Any]:
         """Seeded arguments for `fused_dpr`. gamma and the basis are of order 1, so that errors show."""
         generator = torch.Generator().manual_seed(0)
 
-        def draw(*shape: int, scale: float = 1.0, dtype: torch.dtype = torch.float32) -> Tensor:
-            return (scale * torch.randn(shape, generator=generator)).to(device, dtype).requires_grad_()
+        def draw(*shape: int, scale: float = 1.0) -> Tensor:
+            return (
+                (scale * torch.randn(shape, generator=generator)).to(device).requires_grad_(not self.frozen)
+            )
 
-        d, features = self.channels, len(self.kernels) * self.channels
-        context = self.context
+        d, features, context = self.channels, len(self.kernels) * self.channels, self.context
+        x = draw(self.sequences, self.length, d).detach().to(getattr(torch, self.dtype))
         return {
-            "x": draw(self.sequences, self.length, d, dtype=getattr(torch, self.dtype)),
+            "x": (x.mT.contiguous().mT if self.transposed else x).requires_grad_(),
             "conv_weights": [draw(d, 1, k, scale=k**-0.5) for k in self.kernels],
             "conv_biases": [draw(d, scale=0.1) for _ in self.kernels],
             "proj_weight": draw(context, features, scale=features**-0.5),
             "proj_bias": draw(context, scale=0.1),
             "centroids": draw(self.patterns, context),
             "basis": draw(self.patterns, d),
-            "tau": torch.tensor(3.0, device=device, requires_grad=True),
-            "gamma": torch.tensor(0.8, device=device, requires_grad=True),
+            "tau": torch.tensor(3.0, device=device, requires_grad=not self.frozen),
+            "gamma": torch.tensor(0.8, device=device, requires_grad=not self.frozen),
             "causal": self.causal,
         }
 
@@ -70,6 +80,10 @@ def leaves(arguments: dict[str, Any]) -> dict[str, Tensor]:
         elif isinstance(value, Tensor):
             found[name] = value
     return found
+
+
+def trainable(arguments: dict[str, Any]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in leaves(arguments).items() if tensor.requires_grad}
 
 
 def default_device() -> torch.device:

@@ -3,16 +3,16 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dpr.bench.baselines import FORMS, conv1d_form
-from dpr.bench.cases import Case, leaves
+from dpr.bench.baselines import FORMS, conv1d_form, in_float32
+from dpr.bench.cases import Case, leaves, trainable
 from dpr.bench.timing import median_seconds
-from dpr.bench.verify import verify
+from dpr.bench.verify import TOLERANCES, errors, exact_results, judge
 from dpr_kernels import backend_for, backends, cpu_peak_flops, fused_dpr
 
 Op = Callable[..., Tensor]
@@ -42,9 +42,11 @@ class Row:
 
 @dataclass(frozen=True)
 class Result:
-    case: object  # a dataclass of the op's, which prints as a title
+    case: Any  # a dataclass of the op's, which prints as a title
     ceiling: Ceiling | None
-    rows: list[Row]
+    rows: list[Row]  # the fused ones first
+    threads: int = field(default_factory=torch.get_num_threads)
+    probes: dict[str, dict[str, float]] = field(default_factory=dict)  # a sweep's further ratios, by pass
 
 
 def measure_ceiling(device: torch.device) -> Ceiling | None:
@@ -64,17 +66,30 @@ def _autocasting(op: Op, x: Tensor) -> Op:
     return op if x.dtype is torch.float32 else autocast(x.dtype, x.device)(op)  # type: ignore[operator]
 
 
+def _multiplies_natively(x: Tensor) -> bool:
+    """Without instructions for a half type, PyTorch's products take several times as long as in fp32."""
+    if not x.is_cpu or x.dtype is torch.float32:
+        return True
+    kind = "bf16" if x.dtype is torch.bfloat16 else "fp16"
+    found = any(kind in name and present for name, present in torch.cpu.get_capabilities().items())
+    return found and torch.backends.cpu.get_cpu_capability() != "AVX2"
+
+
 def _contenders(arguments: dict[str, Any], names: Sequence[str], compiled: bool) -> Iterator[tuple[str, Op]]:
     """`fused_dpr` on each named back end, then PyTorch's forms."""
     x = arguments["x"]
     for backend in names:
         op = functools.partial(fused_dpr, backend=backend)
         yield f"fused_dpr ({backend_for(**arguments, backend=backend)})", _autocasting(op, x)
-    yield "eager, Conv1d", _autocasting(conv1d_form, x)
+
+    def prepared(form: Op, finish: Callable[[Op], Op] = lambda op: op) -> Op:
+        return _autocasting(finish(form), x) if _multiplies_natively(x) else finish(in_float32(form))
+
+    yield "eager, Conv1d", prepared(conv1d_form)
     if compiled:
         torch.compiler.reset()  # past eight shapes, a function would silently run uncompiled
         for name, form in FORMS.items():
-            yield f"compiled, {name}", _autocasting(torch.compile(form, fullgraph=True, dynamic=False), x)
+            yield f"compiled, {name}", prepared(form, torch.compile(fullgraph=True, dynamic=False))
 
 
 def _is_fused(label: str) -> bool:
@@ -85,20 +100,20 @@ def checked_contenders(
     arguments: dict[str, Any], names: Sequence[str], compiled: bool
 ) -> tuple[dict[str, Op], dict[str, float]]:
     """The contenders by label, and each one's worst error. Raises if one is wrong."""
-    ops = dict(_contenders(arguments, names, compiled))
+    ops, exact = dict(_contenders(arguments, names, compiled)), exact_results(arguments)
     # PyTorch's forms need only show that they compute the same op; cuDNN, for one, rounds fp32 to TF32.
-    errors = {
-        label: verify(label, op, arguments, arguments["x"].dtype if _is_fused(label) else torch.bfloat16)
+    tolerances = {True: TOLERANCES[arguments["x"].dtype], False: TOLERANCES[torch.bfloat16]}
+    return ops, {
+        label: judge(label, errors(op, arguments, exact), tolerances[_is_fused(label)])
         for label, op in ops.items()
     }
-    return ops, errors
 
 
 def timed_call(op: Op, arguments: dict[str, Any], backward: bool) -> Callable[[], object]:
     """The forward pass is inference, so call it with gradients off."""
     if not backward:
         return functools.partial(op, **arguments)
-    inputs, dy = list(leaves(arguments).values()), torch.ones_like(op(**arguments))
+    inputs, dy = list(trainable(arguments).values()), torch.ones_like(op(**arguments))
     return lambda: torch.autograd.grad(op(**arguments), inputs, dy)
 
 
@@ -119,7 +134,7 @@ def _saved_for_backward(op: Op, arguments: dict[str, Any]) -> float:
 
 def race(
     ops: dict[str, Op],
-    errors: dict[str, float],
+    worst: dict[str, float],
     arguments: dict[str, Any],
     device: torch.device,
     seconds: float,
@@ -143,7 +158,7 @@ def race(
             speed_up={name: best[name] / times[name][label] for name in PASSES},
             ceiling_share={name: least[name] / times[name][label] for name in least} or None,
             saved_for_backward=_saved_for_backward(op, arguments),
-            error=errors[label],
+            error=worst[label],
         )
         for label, op in ops.items()
     ]
@@ -158,9 +173,9 @@ def measure(
     seconds: float = 3.0,
 ) -> Result:
     arguments = case.arguments(device)
-    ops, errors = checked_contenders(arguments, names, compiled)
+    ops, worst = checked_contenders(arguments, names, compiled)
     least = {}
     if ceiling:
         work = case.bytes_moved if ceiling.unit == "B/s" else case.flops
         least = {name: work(name != "forward") / ceiling.rate for name in PASSES}
-    return Result(case, ceiling, race(ops, errors, arguments, device, seconds, least))
+    return Result(case, ceiling, race(ops, worst, arguments, device, seconds, least))

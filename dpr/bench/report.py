@@ -1,4 +1,4 @@
-"""A measured case as a table."""
+"""Measured cases as tables."""
 
 from dpr.bench.compare import PASSES, Result, Row
 
@@ -11,11 +11,31 @@ def _cells(row: Row) -> str:
     return f"{row.contender:32}{cells}{row.saved_for_backward:9.2f}"
 
 
+def _header() -> list[str]:
+    return [
+        " " * 32 + "".join(f"{name:>30}" for name in PASSES),
+        " " * 32 + f"{'ms':>11}{'speed-up':>10}{'ceiling':>9}" * len(PASSES) + f"{'saved':>9}",
+    ]
+
+
+def sweep_lines(result: Result, first: bool) -> str:
+    """Of the fused contenders alone."""
+    title = f"{result.case}, {result.threads} thread{'s' * (result.threads > 1)}"
+    return "\n".join([*_header() * first, title, *(_cells(row) for row in result.rows if row.fused)])
+
+
+def sweep_summary(summary: dict[str, dict[str, float]]) -> str:
+    lines = []
+    for label, figures in summary.items():
+        lines += ["", f"{label} over PyTorch's best, both passes:"]
+        lines += [f"{gain:8.2f}x  {name}" for name, gain in figures.items()]
+    return "\n".join(lines)
+
+
 def table(result: Result) -> str:
     lines = [
         str(result.case),
-        " " * 32 + "".join(f"{name:>30}" for name in PASSES),
-        " " * 32 + f"{'ms':>11}{'speed-up':>10}{'ceiling':>9}" * len(PASSES) + f"{'saved':>9}",
+        *_header(),
         *map(_cells, result.rows),
         "speed-up: over PyTorch's best here. saved: kept for backward, as a multiple of the input.",
     ]

@@ -1,6 +1,7 @@
 """`sparse_ridge_solve` against batched enumeration in PyTorch: the cases, the check and the contenders."""
 
 import functools
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,6 @@ from dpr.bench import ridge_baselines as baselines
 from dpr.bench.compare import Op, Result, race
 from dpr.bench.verify import as_double, judge, relative_error, results
 from dpr_kernels import ridge_backend_for, sparse_ridge_solve
-from dpr_kernels.ridge.operands import count_supports
 
 SHAPES = [(862, 8, 4), (862, 4, 2), (862, 16, 4)]  # N, E and k, the headline first; Traffic has 862 channels
 _TOLERANCES = {torch.float32: (1e-5, 1e-4), torch.float64: (1e-10, 1e-9)}  # of (w, each gradient)
@@ -29,6 +29,10 @@ class RidgeCase:
     def __str__(self) -> str:
         limit = "binds" if self.binding else "is slack"
         return f"{self.problems} problems, E = {self.experts}, k = {self.k}, the limit {limit}, {self.dtype}"
+
+    @property
+    def supports(self) -> int:
+        return sum(math.comb(self.experts, size) for size in range(1, min(self.k, self.experts) + 1))
 
     def arguments(self, device: torch.device) -> dict[str, Any]:
         """Seeded problems with correlated experts, each built around its optimum without the limit."""
@@ -91,7 +95,7 @@ def measure(
     seconds: float = 1.0,
 ) -> Result:
     k = min(case.k, case.experts)
-    if case.experts > 64 or case.problems * count_supports(case.experts, k) * (k + 1) ** 2 > _MAX_ELEMENTS:
+    if case.experts > 64 or case.problems * case.supports * (k + 1) ** 2 > _MAX_ELEMENTS:
         raise ValueError(
             f"{case} is past the limit of E = 64, or of {_MAX_ELEMENTS:,} elements in PyTorch's systems"
         )

@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-_TURNS = 10
+_TURNS, _FEWEST_TURNS = 10, 3
+_PATIENCE_SECONDS = 5.0
+_SLOW_SECONDS = 0.1  # such a call does not feel the state of the caches
 _WARM_UP_CALLS = 3
 _FLUSH_BYTES = 256 << 20  # several times any GPU's L2
 
@@ -35,17 +37,20 @@ def _gpu_timer(device: torch.device) -> Callable[[Callable[[], object]], float]:
 def median_seconds(
     calls: Mapping[str, Callable[[], object]], device: torch.device, seconds: float
 ) -> dict[str, float]:
-    """Each call's median time. They share about `seconds`, and each runs at least twice a turn."""
+    """Each call's median time. They share about `seconds`; slow ones take longer, but fewer turns."""
     timer = _gpu_timer(device) if device.type == "cuda" else _cpu_timer
     for call in calls.values():
         for _ in range(_WARM_UP_CALLS):
-            timer(call)
+            if timer(call) > _SLOW_SECONDS:
+                break
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(_TURNS):
+    for turn in range(_TURNS):
+        if turn >= _FEWEST_TURNS and sum(map(min, samples.values())) * turn > _PATIENCE_SECONDS:
+            break
         for name, call in calls.items():
             deadline = time.perf_counter() + seconds / (_TURNS * len(calls))
-            timer(call)  # meets the caches as another contender left them
-            samples[name].append(timer(call))
+            first = timer(call)  # meets the caches as another contender left them
+            samples[name].append(first if first > _SLOW_SECONDS else timer(call))
             while time.perf_counter() < deadline:
                 samples[name].append(timer(call))
     return {name: statistics.median(times) for name, times in samples.items()}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpr.bench.cases import leaves
+from dpr.bench.cases import trainable
 from dpr_kernels import fused_dpr
 
 # Relative L2 error of (the output, each gradient).
@@ -19,7 +19,7 @@ class WrongAnswerError(RuntimeError):
 
 
 def results(op: Callable[..., Tensor], arguments: dict[str, Any], dy: Tensor | None) -> dict[str, Tensor]:
-    y, inputs = op(**arguments), leaves(arguments)
+    y, inputs = op(**arguments), trainable(arguments)
     gradients = torch.autograd.grad(y, list(inputs.values()), _incoming(y) if dy is None else dy.to(y))
     return {"y": y.detach()} | {f"grad {name}": g for name, g in zip(inputs, gradients, strict=True)}
 
@@ -32,7 +32,7 @@ def _incoming(y: Tensor) -> Tensor:
 def as_double(value: Any) -> Any:
     if isinstance(value, list):
         return [as_double(tensor) for tensor in value]
-    return value.detach().double().requires_grad_() if isinstance(value, Tensor) else value
+    return value.detach().double().requires_grad_(value.requires_grad) if isinstance(value, Tensor) else value
 
 
 def relative_error(value: Tensor, expected: Tensor) -> float:
@@ -40,22 +40,26 @@ def relative_error(value: Tensor, expected: Tensor) -> float:
     return 0.0 if difference == 0 else float(difference / expected.norm())
 
 
-def errors(op: Callable[..., Tensor], arguments: dict[str, Any]) -> dict[str, float]:
-    """The relative L2 error of y and of each gradient."""
-    actual = results(op, arguments, None)
-    x, dy = arguments["x"], _incoming(actual["y"])
+def exact_results(arguments: dict[str, Any]) -> dict[str, Tensor]:
+    x = arguments["x"]
     exact = {name: as_double(value) for name, value in arguments.items() if name != "x"}
-    step = max(1, _CHUNK_ELEMENTS // x[0].numel())
     chunks = [
-        results(fused_dpr, {**exact, "x": as_double(piece), "backend": "reference"}, dy_piece)
-        for piece, dy_piece in zip(x.split(step), dy.split(step), strict=True)
+        results(fused_dpr, {**exact, "x": as_double(piece), "backend": "reference"}, None)
+        for piece in x.split(max(1, _CHUNK_ELEMENTS // x[0].numel()))
     ]
-    found = {}
-    for name, value in actual.items():
-        pieces = [chunk[name] for chunk in chunks]
-        expected = torch.cat(pieces) if name in ("y", "grad x") else torch.stack(pieces).sum(0)
-        found[name] = relative_error(value, expected)
-    return found
+    pieces = {name: [chunk[name] for chunk in chunks] for name in chunks[0]}
+    return {
+        name: torch.cat(p) if name in ("y", "grad x") else torch.stack(p).sum(0) for name, p in pieces.items()
+    }
+
+
+def errors(
+    op: Callable[..., Tensor], arguments: dict[str, Any], exact: dict[str, Tensor] | None = None
+) -> dict[str, float]:
+    """The relative L2 error of y and of each gradient."""
+    exact = exact or exact_results(arguments)
+    actual = results(op, arguments, _incoming(exact["y"]))
+    return {name: relative_error(value, exact[name]) for name, value in actual.items()}
 
 
 def judge(label: str, found: dict[str, float], tolerances: tuple[float, float]) -> float:

@@ -9,15 +9,19 @@ import dataclasses
 import functools
 import json
 import math
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from dpr.cli import note
 
 # Past these, PyTorch's forms and the fp64 check run out of memory or compile for hours.
 _MAX_ELEMENTS, _MAX_CHANNELS, _MAX_TAPS, _MAX_COUNT = 1 << 28, 16384, 256, 1024
-_DPR_OPTIONS = ("kernels", "patterns", "causal")
+_DPR_OPTIONS = ("kernels", "patterns", "causal", "transposed", "frozen")
+_SWEEP_CASES = 24
+# The kernels follow ATen's choice of instruction set.
+_ONLY_AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
 
 
 def _sizes(text: str) -> tuple[int, ...]:
@@ -60,13 +64,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--shape", type=_shape, action="append", metavar="NxLxD", help="may be repeated; NxExK for ridge"
     )
     which.add_argument("--all", action="store_true", help="every standard case, not just the headline one")
+    which.add_argument(
+        "--sweep", type=_count, nargs="?", const=_SWEEP_CASES, metavar="N", help="N drawn cases (%(const)s)"
+    )
+    parser.add_argument("--seed", type=int, help="of the sweep (default 0)")
     parser.add_argument("--kernels", type=_kernels, metavar="K1,K2", help="convolution widths (default 3,7)")
     parser.add_argument("--patterns", type=_count, metavar="K", help="default 8")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16", "float64"], help="of the input")
     parser.add_argument("--causal", action="store_true", default=None)
+    parser.add_argument("--transposed", action="store_true", default=None, help="x is a view of [N, D, L]")
+    parser.add_argument("--frozen", action="store_true", default=None, help="only x wants a gradient")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: a GPU where there is one")
     parser.add_argument("--backend", action="append", help="the op's; may be repeated (default auto)")
     parser.add_argument("--threads", type=_count, help="default: torch's")
+    parser.add_argument("--avx2", action="store_true", help="keep every contender from AVX-512")
     parser.add_argument("--no-compile", action="store_true", help="compare with eager PyTorch alone")
     parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
 
@@ -92,29 +103,60 @@ def _ridge(args: argparse.Namespace, device: Any) -> tuple[list[Any], Callable[.
     return cases(args.shape or SHAPES[: None if args.all else 1]), measure
 
 
-def run(args: argparse.Namespace) -> int:
+def _chosen(args: argparse.Namespace, device: Any, changes: dict[str, Any], **options: Any) -> Iterator[Any]:
+    cases, measure = (_ridge if args.op == "ridge" else _dpr)(args, device)
+    for case in dict.fromkeys(dataclasses.replace(case, **changes) for case in cases):
+        note(f"{'Checking' if args.no_compile else 'Compiling, checking'} and timing {case} ...")
+        yield measure(case, device, **options)
+
+
+def _device(args: argparse.Namespace) -> Any:
+    if args.avx2:
+        os.environ.update(_ONLY_AVX2)  # read once, so before torch loads
     import torch
 
     from dpr.bench.cases import default_device
-    from dpr.bench.machine import describe_machine
-    from dpr.bench.report import table
 
+    if args.avx2 and (found := torch.backends.cpu.get_cpu_capability()) != "AVX2":
+        raise ValueError(f"--avx2 was given, but torch uses {found}")
     if args.device == "cuda" and not torch.cuda.is_available():
         raise ValueError("--device cuda was given, but torch sees no GPU")
-    device = torch.device(args.device) if args.device else default_device()
     if args.threads:
         torch.set_num_threads(args.threads)
-    cases, measure = (_ridge if args.op == "ridge" else _dpr)(args, device)
-    options = {name: getattr(args, name) for name in ("dtype", *_DPR_OPTIONS)}
-    changes = {name: value for name, value in options.items() if value is not None}
+    return torch.device(args.device) if args.device else default_device()
 
+
+def run(args: argparse.Namespace) -> int:
+    given = {name: getattr(args, name) for name in ("dtype", *_DPR_OPTIONS)}
+    changes = {name: value for name, value in given.items() if value is not None}
+    if args.sweep and changes:
+        raise ValueError(
+            f"--{next(iter(changes))} cannot be given with --sweep, which draws it for each case"
+        )
+    if args.seed is not None and not args.sweep:
+        raise ValueError("--seed is for --sweep")
+    device = _device(args)
+    from dpr.bench import report, sweep
+    from dpr.bench.machine import describe_machine
+
+    options: dict[str, Any] = {"names": args.backend or ["auto"], "compiled": not args.no_compile}
+    found: dict[str, Any] = {"machine": describe_machine()}
     results = []
-    for case in dict.fromkeys(dataclasses.replace(case, **changes) for case in cases):
-        note(f"{'Checking' if args.no_compile else 'Compiling, checking'} and timing {case} ...")
-        results.append(measure(case, device, names=args.backend or ["auto"], compiled=not args.no_compile))
+    if args.sweep:
+        for result in sweep.sweep(args.op, args.seed or 0, args.sweep, device, **options):
+            results.append(result)
+            if args.json:
+                note(f"{len(results)} of {args.sweep}: {result.case}")
+            else:
+                print(report.sweep_lines(result, first=len(results) == 1), flush=True)
+        found |= {"seed": args.seed or 0, "summary": sweep.summarise(results)}
         if not args.json:
-            print(table(results[-1]), end="\n\n", flush=True)
+            print(report.sweep_summary(found["summary"]))
+    else:
+        for result in _chosen(args, device, changes, **options):
+            results.append(result)
+            if not args.json:
+                print(report.table(result), end="\n\n", flush=True)
     if args.json:
-        report = {"machine": describe_machine(), "results": [dataclasses.asdict(r) for r in results]}
-        print(json.dumps(report, indent=1))
+        print(json.dumps(found | {"results": [dataclasses.asdict(r) for r in results]}, indent=1))
     return 0

@@ -41,7 +41,7 @@ def test_each_back_end_gets_every_part():
     for backend in ("triton", "cuda"):
         for job in ("contract", "memcheck", "racecheck", "training", "bench half", "bench float32"):
             assert f"{job} {backend}" in names
-    assert "bench ridge" in names
+    assert {"bench ridge", "sweep dpr", "sweep ridge"} <= set(names)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="would run it")

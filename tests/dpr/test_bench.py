@@ -59,8 +59,15 @@ def test_contenders_take_turns():
     assert "".join(order) == "aaabbb" + "aabb" * 10
 
 
+def test_slow_contenders_take_fewer_turns(monkeypatch):
+    order = []
+    monkeypatch.setattr(timing, "_cpu_timer", lambda call: call() or 2.0)
+    timing.median_seconds({name: lambda name=name: order.append(name) for name in "ab"}, CPU, 0)
+    assert "".join(order) == "ab" + "ab" * 3
+
+
 def test_speed_up_is_over_the_best_of_pytorchs_forms(scripted_times, monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda form, **_: form)
+    monkeypatch.setattr(torch, "compile", lambda **_: lambda form: form)
     case = Case(2, 5, 64)
     rows = compare.measure(case, CPU, compare.Ceiling("peak", "FLOP/s", 1e9)).rows
     assert [row.speed_up["forward"] for row in rows] == pytest.approx([2, 1 / 2, 2 / 3, 1])
@@ -73,10 +80,11 @@ def test_flops_of_the_headline_token():
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_json_holds_the_users_case(scripted_times, capsys, dtype):
-    assert main([*SMALL, "--kernels", "2,5", "--patterns", "3", "--causal", "--dtype", dtype, "--json"]) == 0
+    flags = ["--causal", "--transposed", "--frozen"]
+    assert main([*SMALL, "--kernels", "2,5", "--patterns", "3", *flags, "--dtype", dtype, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     (result,) = report["results"]
-    assert list(result["case"].values()) == [3, 9, 64, [2, 5], 3, dtype, True]
+    assert list(result["case"].values()) == [3, 9, 64, [2, 5], 3, dtype, True, True, True]
     fused, eager = result["rows"]
     assert fused["contender"] == "fused_dpr (cpu)"
     assert fused["saved_for_backward"] == (0.25 if dtype == "float32" else 0.5) < eager["saved_for_backward"]
@@ -145,6 +153,8 @@ def test_a_wrong_solver_is_not_timed(monkeypatch, capsys):
         ([*RIDGE, "--dtype", "float16"], "float32 or float64"),
         (["bench", "--op", "ridge", "--shape", "862x64x5"], "past the limit"),
         ([*SMALL, "--dtype", "float64"], "is for --op ridge"),
+        ([*SMALL, "--seed", "1"], "--seed is for --sweep"),
+        (["bench", "--sweep", "--causal"], "--causal cannot be given with --sweep"),
     ],
 )
 def test_an_option_that_does_not_suit_the_op_is_named(capsys, command, cause):

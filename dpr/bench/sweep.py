@@ -1,0 +1,127 @@
+"""Many cases in one run, and the few figures that sum them up."""
+
+import contextlib
+import dataclasses
+import functools
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from dpr.bench import compare, draws, ridge
+from dpr.bench.cases import Case, half_dtype
+from dpr.bench.compare import PASSES, Ceiling, Result
+from dpr.bench.timing import median_seconds
+from dpr_kernels import backend_for, fused_dpr, ridge_backend_for
+
+_SECONDS = 1.0  # for each pass of a case
+_LARGE_BYTES = 16 << 20
+_FEW_TOKENS = 64
+_AT_PEAK, _SCALING = "were PyTorch's projection at the FMA peak", "all threads against one"
+
+
+@contextlib.contextmanager
+def _threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _takes(choose: Callable[..., str], arguments: dict[str, Any], backend: str) -> bool:
+    try:
+        choose(**arguments, backend=backend)
+    except RuntimeError:
+        return False
+    return True
+
+
+def _at_peak(case: Case, result: Result, ceiling: Ceiling) -> dict[str, float]:
+    """The speed-up that no better BLAS could take away."""
+    z = torch.randn(case.tokens, len(case.kernels) * case.channels)
+    weight, h = torch.randn(case.context, z.shape[1]), torch.randn(len(z), case.context)
+    dz, dweight = torch.empty_like(z), torch.empty_like(weight)
+    products = {
+        "h": lambda: torch.mm(z, weight.T, out=h),
+        "dz": lambda: torch.mm(h, weight, out=dz),
+        "dweight": lambda: torch.mm(h.T, z, out=dweight),
+    }
+    least = 2 * z.numel() * case.context / ceiling.rate
+    lost = [1e3 * max(0, t - least) for t in median_seconds(products, z.device, _SECONDS / 4).values()]
+    row = result.rows[0]
+    return {
+        name: row.speed_up[name] - sum(lost[:count]) / row.milliseconds[name]
+        for name, count in zip(PASSES, (1, 2 if case.frozen else 3), strict=True)
+    }
+
+
+def _scaling(arguments: dict[str, Any]) -> dict[str, float]:
+    gains = {}
+    for backward, name in zip((False, True), PASSES, strict=True):
+        call = compare.timed_call(fused_dpr, arguments, backward)
+        with torch.set_grad_enabled(backward):
+            times = median_seconds({"one": _threads(1)(call), "all": call}, torch.device("cpu"), _SECONDS)
+        gains[name] = times["one"] / times["all"]
+    return gains
+
+
+def _measure_dpr(case: Case, device: torch.device, names: Sequence[str], compiled: bool) -> Result:
+    ceiling = compare.measure_ceiling(device)
+    result = compare.measure(case, device, ceiling, names, compiled, _SECONDS)
+    if device.type == "cpu" and ceiling and case.dtype == "float32":
+        result.probes[_AT_PEAK] = _at_peak(case, result, ceiling)
+    if device.type == "cpu" and case.bytes >= _LARGE_BYTES and torch.get_num_threads() > 1:
+        result.probes[_SCALING] = _scaling(case.arguments(device))
+    return result
+
+
+def sweep(
+    op: str, seed: int, count: int, device: torch.device, names: Sequence[str], compiled: bool
+) -> Iterator[Result]:
+    """A third of the cases run on one thread. A back end sits out those that are past its limits."""
+    cases: Sequence[Any]
+    if op == "ridge":
+        cases, choose = draws.ridge_cases(seed, count), ridge_backend_for
+        measure: Callable[..., Result] = functools.partial(ridge.measure, seconds=_SECONDS)
+    else:
+        half = half_dtype(device) if device.type == "cuda" else torch.bfloat16
+        cases, choose = draws.dpr_cases(seed, count, str(half).removeprefix("torch.")), backend_for
+        measure = _measure_dpr
+    for case, alone in zip(cases, draws.Draws(f"threads {seed}", count).one_in(3), strict=True):
+        arguments = dataclasses.replace(case, **{dataclasses.fields(case)[0].name: 1}).arguments(device)
+        willing = [name for name in names if _takes(choose, arguments, name)] or ["auto"]
+        with _threads(1 if alone and device.type == "cpu" else torch.get_num_threads()):
+            yield measure(case, device, willing, compiled)
+
+
+def summarise(results: Sequence[Result]) -> dict[str, dict[str, float]]:
+    """For each back end, speed-ups over both passes of the cases that it took."""
+    summary = {}
+    for label in dict.fromkeys(row.contender for result in results for row in result.rows if row.fused):
+        taken = [(result, row) for result in results for row in result.rows if row.contender == label]
+        every = [row.speed_up for _, row in taken]
+        single = [(r, row) for r, row in taken if isinstance(r.case, Case) and r.case.dtype == "float32"]
+        tokens = [row.speed_up for r, row in single if r.case.tokens >= _FEW_TOKENS]
+
+        def probes(name: str, taken: list = taken) -> list[dict[str, float]]:
+            return [r.probes[name] for r, row in taken if name in r.probes and row is r.rows[0]]
+
+        mean = statistics.geometric_mean
+        figures: list[tuple[str, Callable[[list[float]], float], list[dict[str, float]]]] = [
+            ("geometric mean", mean, every),
+            ("geometric mean, fp32", mean, [row.speed_up for _, row in single]),
+            (f"geometric mean, fp32, {_AT_PEAK}", mean, probes(_AT_PEAK)),
+            (f"worst fp32 case of {_FEW_TOKENS} tokens or more", min, tokens),
+            ("worst case", min, every),
+            (f"{_SCALING}, from {_LARGE_BYTES >> 20} MB: geometric mean", mean, probes(_SCALING)),
+            (f"{_SCALING}, from {_LARGE_BYTES >> 20} MB: worst", min, probes(_SCALING)),
+        ]
+        summary[label] = {
+            name: combine([gain for by_pass in gains for gain in by_pass.values()])
+            for name, combine, gains in figures
+            if gains
+        }
+    return summary
