@@ -18,9 +18,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from statsmodels.tsa.adfvalues import mackinnonp
 
 from dpr.checks import check_choice, check_counts
-from dpr.data.options import ReadOptions
+from dpr.data.options import ReadOptions, listed
 from dpr.data.splits import split_rows
-from dpr.data.table import as_table, listed
+from dpr.data.table import as_table
 
 Data: TypeAlias = pd.DataFrame | pd.Series | str | Path
 Summary: TypeAlias = dict[str, Any]  # holds only what JSON can
@@ -131,11 +131,9 @@ def examine(data: Data, protocol: str | None, window: int | None, options: ReadO
 
 
 def _default_window(times: pd.Index, values: int) -> int:
-    if isinstance(times, pd.PeriodIndex):
-        times = times.to_timestamp()
     a_day = 0
-    if isinstance(times, pd.DatetimeIndex | pd.TimedeltaIndex) and len(times := times.unique()) > 1:
-        a_day = round(86_400 / np.median(np.abs(pd.TimedeltaIndex(times.diff()[1:]).total_seconds())))
+    if isinstance(times, pd.DatetimeIndex) and len(times := times.unique()) > 1:
+        a_day = round(np.timedelta64(1, "D") / np.median(np.diff(times.to_numpy("M8[us]"))))
     # In a file of a few windows the deviation would have no room to vary.
     return max(_SHORTEST_WINDOW, min(a_day, _LONGEST_WINDOW, values // 4))
 

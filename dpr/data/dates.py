@@ -1,17 +1,20 @@
 """From cells to timestamps: dates as people write them, and as numbers.
 
-A text is cut into its day, its clock and its offset, and each distinct piece is read once. pandas' own guess
-of a format goes by one cell, and knows no two-digit years, periods or 18.00.00.
+Arrow reads ISO 8601. Any other text is cut into its day and its clock, and each distinct piece is read once:
+pandas' own guess of a format goes by one cell, and knows no two-digit years, periods or 18.00.00.
 """
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import date, timezone
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from dpr.data.options import ReadOptions, spelled
 from dpr.data.steps import DAY, parse_step
@@ -32,10 +35,12 @@ _REWRITES = {
     r"(:\d\d(?: ?[ap]m)?) (?:[a-z]{1,2}[sd]t|[cew]et|[ecmp]t)\b": r"\1",  # CST names several zones
     rf"^(\D.*) ({CLOCK}) (\d{{4}})$": r"\1 \3 \2",
     r"^(\d\d?:\d\d(?::\d\d)?(?: ?[ap]m)?),? (.{6,})$": r"\2 \1",
-    r"^(\d{8})[t ](\d\d)(\d\d)(\d\d)": r"\1 \2:\3:\4",
+    r"^(\d{8}|\d{4}-\d\d-\d\d)[t ](\d\d)(\d\d)": r"\1 \2:\3",
+    r"( \d\d:\d\d)(\d\d)": r"\1:\2",
 }
 _OFFSET = r"(?:z|utc|gmt|(?:utc|gmt)?[-+][01]\d(?::?[0-5]\d)?)"
-_PIECES = rf"^(?P<day>.*?)(?:(?:t|,? +|_)(?P<clock>{CLOCK}) ?(?P<offset>{_OFFSET})?)?$"
+_AFTER_DAY = rf"(?:t|,? +|_){CLOCK} ?{_OFFSET}?$"
+_CLOCK_PARTS = r"(?P<h>\d+)[:.]?(?P<min>\d*)[:.]?(?P<s>[\d.,]*) ?(?P<half>[ap]m|) ?(?P<offset>.*)"
 # How to make "2024 1 31", "31 jan 2024" or "2024 w5 1" of a day.
 _DAY_REWRITES = {
     _WEEKDAY: "",
@@ -70,27 +75,40 @@ def is_date(text: str) -> bool:
     return bool(_DATE.match(text))
 
 
-def from_text(text: pd.Index, options: ReadOptions, notes: list[str]) -> Dates:
-    """Read distinct, stripped texts, given in the file's order."""
-    if re.fullmatch(r"\d{4}-\d\d(-\d\d([T ][\d:.]+)?)?", text[0]) and (text.str.len() == len(text[0])).all():
-        times = pd.to_datetime(text, format="ISO8601", errors="coerce", cache=False)
-        if not times.hasnans:
-            return Dates(times)
+def from_text(text: pd.Series, options: ReadOptions, notes: list[str]) -> Dates:
+    """Read stripped texts, given in the file's order. At least one must be there."""
+    cells = pa.table([pa.array(text)], ["cell"])["cell"]
+    if re.fullmatch(r"\d{4}-\d\d-\d\d([T ][\d:.]+)?", text.loc[text.first_valid_index()]):
+        with suppress(pa.ArrowInvalid):
+            return Dates(pd.DatetimeIndex(cells.cast(pa.timestamp("us")).to_numpy()))
+    encoded = cells.dictionary_encode().combine_chunks()
+    read, codes = _from_distinct(encoded.dictionary, options, notes), encoded.indices.fill_null(-1).to_numpy()
+    return read._replace(times=read.times[codes].where(codes >= 0))
 
-    import pyarrow as pa
 
-    text = text.str.lower().str.replace("[\u00a0\u202f]", " ", regex=True)
+def _cut(text: pa.Array) -> tuple[pa.DictionaryArray, pa.DictionaryArray]:
+    """Each text's day, and what follows it. A pattern that captured both would take four times as long."""
+    text = pc.utf8_lower(text)
+    for space in "\u00a0\u202f":
+        text = pc.replace_substring(text, space, " ")
     for pattern, plain in _REWRITES.items():
-        if re.search(pattern, text[0]):
-            text = text.str.replace(pattern, plain, regex=True)
-    # Only Arrow's strings are cut without a loop in Python.
-    pieces = pd.Series(text, dtype=pd.ArrowDtype(pa.string())).str.extract(_PIECES).fillna("")
-    (day, days), (clock, clocks), (offset, offsets) = (pd.factorize(pieces[name]) for name in pieces)
-    midnights, order = _days(pd.Index(days, dtype=str), options, notes)
-    wall = midnights[day] + pd.to_timedelta(list(map(_seconds, clocks)), "s").round("us").as_unit("us")[clock]
+        if re.search(pattern, text[0].as_py()):
+            text = pc.replace_substring_regex(text, pattern, plain)
+    days, clocks = pc.replace_substring_regex(text, _AFTER_DAY, ""), text
+    for length in (lengths := pc.utf8_length(days)).unique().to_pylist():
+        clocks = pc.if_else(pc.equal(lengths, length), pc.utf8_slice_codeunits(text, length), clocks)
+    return days.dictionary_encode(), clocks.dictionary_encode()
+
+
+def _from_distinct(text: pa.Array, options: ReadOptions, notes: list[str]) -> Dates:
+    days, clocks = _cut(text)
+    midnights, order = _days(pd.Index(days.dictionary.to_pandas()), options, notes)
+    parts = pd.Series(pd.arrays.ArrowExtensionArray(clocks.dictionary)).str.extract(_CLOCK_PARTS).fillna("")
+    clock, (offset, offsets) = clocks.indices.to_numpy(), pd.factorize(parts["offset"])
+    wall = midnights[days.indices.to_numpy()] + _since_midnight(parts)[clock]
     if not any(offsets):
         return Dates(wall, order)
-    ahead = pd.to_timedelta(list(map(_offset_minutes, offsets)), "min").as_unit("us")[offset]
+    ahead = pd.to_timedelta(list(map(_offset_minutes, offsets)), "min").as_unit("us")[offset[clock]]
     times = (wall - ahead).tz_localize("UTC")
     if options.timezone or not (known := times.notna()).any():
         return Dates(times, order)
@@ -101,12 +119,15 @@ def from_text(text: pd.Index, options: ReadOptions, notes: list[str]) -> Dates:
     return Dates(times.tz_convert(timezone(ahead[int(times.argmax())])), order)
 
 
-def _seconds(clock: str) -> float:
-    parts = re.split("[:.]", clock.rstrip("apm ") or "0", maxsplit=2)
-    hour, minute, second = [*(float(part.replace(",", ".")) for part in parts), 0, 0][:3]
-    if clock.endswith("m"):
-        hour = hour % 12 + 12 * clock.endswith("pm") if hour <= 12 else np.nan
-    return 3600 * hour + 60 * minute + second if hour <= 24 and minute < 60 and second < 61 else np.nan
+def _since_midnight(parts: pd.DataFrame) -> np.ndarray:
+    hour, minute, second = (
+        parts[unit].str.replace(",", ".").replace("", "0").astype("float64[pyarrow]").to_numpy(float)
+        for unit in ("h", "min", "s")
+    )
+    am, pm = ((parts["half"] == half).to_numpy(bool) for half in ("am", "pm"))
+    valid = (hour <= np.where(am | pm, 12, 24)) & (minute < 60) & (second < 61)
+    seconds = 3600 * np.where(am | pm, hour % 12 + 12 * pm, hour) + 60 * minute + second
+    return np.where(valid, np.round(1e6 * seconds).astype("m8[us]"), np.timedelta64("NaT", "us"))
 
 
 def _offset_minutes(offset: str) -> float:

@@ -1,25 +1,22 @@
 """From a path to a DataFrame of its cells. A workbook becomes text, and then goes the way of a CSV file."""
 
-import bz2
 import csv
-import gzip
 import io
-import lzma
+import os
 import zipfile
-from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, BinaryIO
+from pathlib import Path, PurePosixPath
 
 import pandas as pd
+from xopen import xopen
 
 from dpr.data.layout import read_text
 from dpr.data.options import ReadOptions, check_cells, listed, reading, spelled
 
 MAX_BYTES = 2 << 30  # after decompression; three times UCI's whole Electricity file
-_PACKERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _ZIP, _XLS = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
-# A few letters among thousands of digits are too little to tell one legacy code page from another.
+# A few letters among thousands of digits are too little to tell one legacy code page from another,
+# so the first of these that fits is taken.
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
@@ -40,35 +37,35 @@ def _check_bytes(path: str | Path, size: int) -> None:
         raise ValueError(f"{path} holds more than the limit of {MAX_BYTES:,} bytes, uncompressed")
 
 
-def _read_to_limit(stream: BinaryIO) -> bytes:
-    data = io.BytesIO()
-    while data.tell() <= MAX_BYTES and data.write(stream.read(1 << 22)):
-        pass
-    return data.getvalue()
-
-
 def _load(path: str | Path) -> bytes:
     """The file's bytes, decompressed. pandas would go by the name, take a URL, and know no limit."""
     try:
-        with Path(path).expanduser().open("rb") as file:
-            _check_bytes(path, Path(file.name).stat().st_size)
-            data = _read_to_limit(file)
+        file = Path(path).expanduser().open("rb")
     except OSError as error:
         raise type(error)(f"cannot read {path}: {error.strerror or error}") from None
-    for magic, unpack in _PACKERS.items():
-        if data.startswith(magic):
-            with reading(path, "compressed file"), unpack(io.BytesIO(data)) as stream:
-                data = _read_to_limit(stream)
-    _check_bytes(path, len(data))
+    data = io.BytesIO()
+    with file, open(file.fileno(), "rb", closefd=False) as nameless:  # xopen too would go by a name
+        _check_bytes(path, os.fstat(file.fileno()).st_size)
+        with reading(path, "compressed file"), xopen(nameless, "rb", threads=0) as stream:
+            while data.tell() <= MAX_BYTES and data.write(stream.read(1 << 22)):
+                pass
+    _check_bytes(path, data.tell())
+    return _unzipped(path, data.getvalue())
+
+
+def _unzipped(path: str | Path, data: bytes) -> bytes:
+    """The one file in an archive. A workbook, which is an archive too, stays as it is."""
     if not data.startswith(_ZIP):
         return data
     with reading(path, "workbook or zip file"):
         archive = zipfile.ZipFile(io.BytesIO(data))
     _check_bytes(path, sum(member.file_size for member in archive.infolist()))
-    if {"[Content_Types].xml", "content.xml"} & set(names := archive.namelist()):
+    if {"[Content_Types].xml", "content.xml"} & set(archive.namelist()):
         return data
-    if len(names) != 1:
-        raise ValueError(f"{path} holds {listed(names)}; unpack it, and name one file")
+    # Folders are listed too, and macOS adds hidden files.
+    names = [each.filename for each in archive.infolist() if not each.is_dir()]
+    if len(names := [name for name in names if not PurePosixPath(name).name.startswith(".")]) != 1:
+        raise ValueError(f"{path} holds {listed(names) or 'no file'}; unpack it, and name one file")
     with reading(path, "zip file"):
         return archive.read(names[0])
 
@@ -80,18 +77,20 @@ def _parquet(path: str | Path, data: bytes) -> pd.DataFrame:
         file = parquet.ParquetFile(BufferReader(data))
     check_cells(file.metadata.num_rows, file.metadata.num_columns)
     with reading(path, "Parquet file"):
-        return file.read().to_pandas()
+        return file.read().to_pandas(date_as_object=False)
 
 
 def _sheet(path: str | Path, data: bytes, name: str | None, notes: list[str]) -> bytes:
-    from python_calamine import CalamineWorkbook
+    from python_calamine import CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
-    with reading(path, "workbook"):
+    with reading(path, "workbook, or has a password"):
         book = CalamineWorkbook.from_filelike(io.BytesIO(data))
-        chosen = [each for each in book.sheet_names if name in (None, each)]
+        grids = [each for each in book.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
+        shown = [each.name for each in grids if each.visible == SheetVisibleEnum.Visible]
+        chosen = shown if name is None else [each.name for each in grids if each.name == name]
         sheets = {each: book.get_sheet_by_name(each, load_merged_cells=False) for each in chosen}
     if not sheets:
-        raise ValueError(f"{path} has no sheet {name!r}, only {listed(book.sheet_names)}")
+        raise ValueError(f"{path} has no sheet {name!r}, only {listed([each.name for each in grids])}")
     longest = max(sheet.height for sheet in sheets.values())
     name = next(each for each, sheet in sheets.items() if 2 * sheet.height >= longest)  # not a cover sheet
     if others := [each for each, sheet in sheets.items() if sheet.height and each != name]:

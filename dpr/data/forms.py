@@ -1,7 +1,8 @@
 """The forms that a table comes in: wide, long, or with its times across the header."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import reduce
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ from pandas.api.types import is_hashable, is_string_dtype
 
 from dpr.data.dates import is_date
 from dpr.data.options import ReadOptions, listed, require, spelled
+from dpr.data.steps import distinct
 from dpr.data.times import AXIS_NAME, DATE_NAME, holds_dates
 
 _ID_NAME = re.compile(r"(?i)(?:.*[ _])?id|series|item|store|sku|symbol|ticker|station|sensor|variable")
@@ -65,15 +67,16 @@ def find_id(
         return require(frame.columns.tolist(), given)
     if frame.shape[1] < 2:
         return []
-    repeated = times is not None and not times.is_unique and times.duplicated().mean() > 0.1
-    ids = _ids_of_shared_times(frame, times, names) if times is not None and repeated else []
+    ids = [] if times is None or times.is_unique else _ids_of_shared_times(frame, times, names)
     return ids or [name for name in names if _names_series(frame[name], times)][:1]
 
 
 def _names_series(column: pd.Series, times: pd.Index | None) -> bool:
     """Whether a column names series that share few times: by its name, or as each starts the time anew."""
     surely, maybe = (bool(pattern.fullmatch(str(column.name))) for pattern in (_SERIES_NAME, _ID_NAME))
-    if column.dtype.kind != "O" and not surely:
+    if column.dtype.kind not in "OU" and not surely:
+        return False
+    if not maybe and column.iloc[:1000].nunique() > 900:  # spares a pass over a column of written numbers
         return False
     codes, ids = pd.factorize(column)
     if not (1 if surely else 2) <= len(ids) <= len(column) / 2:
@@ -89,49 +92,72 @@ def _names_series(column: pd.Series, times: pd.Index | None) -> bool:
 
 def _ids_of_shared_times(frame: pd.DataFrame, times: pd.Index, names: list[str]) -> list[str]:
     """The fewest columns that tell apart the rows of each time, if they make a fairly full table."""
-    moments = pd.factorize(times)[0]
+    moments, distinct_times = pd.factorize(times)
+    if (shared := len(times) - len(distinct_times)) <= len(times) / 10:
+        return []
     most = 2 * np.bincount(moments).max()  # far more series than share any one time would be values
 
     def repeats(keys: list[str]) -> int:
-        return len(frame) - len(pd.unique(_series(frame[keys]) * len(frame) + moments))
+        if not keys:
+            return shared
+        return len(frame) - len(distinct(np.sort(_series(codes[key] for key in keys) * len(frame) + moments)))
 
     def rank(name: str) -> int:
         return 0 if _ID_NAME.fullmatch(name) else 1 if frame[name].dtype.kind not in "biuf" else 2
 
     whole = [name for name in names if frame[name].dtype.kind != "f" or not (frame[name][:100] % 1).any()]
-    keys = [name for name in sorted(whole, key=rank)[:12] if rank(name) == 0 or frame[name].nunique() <= most]
-    keys = keys[: frame.shape[1] - 1]
+    codes = {name: _codes(frame[name]) for name in sorted(whole, key=rank)[:12]}
+    keys = [name for name in codes if rank(name) == 0 or codes[name].max() < most][: frame.shape[1] - 1]
     allowed = max(repeats(keys), len(frame) // 100)
     for name in keys[::-1]:
         if repeats(fewer := [key for key in keys if key != name]) <= allowed:
             keys = fewer
-    if 2 * allowed > times.duplicated().sum() or (
-        any(map(rank, keys)) and _series(frame[keys]).max() >= most
-    ):
+    if 2 * allowed > shared or (any(map(rank, keys)) and _series(codes[key] for key in keys).max() >= most):
         return []
     return [name for name in names if name in keys]
 
 
-def _series(ids: pd.DataFrame) -> np.ndarray:
-    if ids.shape[1] == 0:
-        return np.zeros(len(ids), int)
-    return ids.groupby(ids.columns.tolist(), sort=False, dropna=False, observed=True).ngroup().to_numpy()
+def _codes(column: pd.Series) -> np.ndarray:
+    return pd.factorize(column, use_na_sentinel=False)[0]
+
+
+def _series(codes: Iterable[np.ndarray]) -> np.ndarray:
+    """Number each combination of some columns' codes, in the order that they appear."""
+    return reduce(lambda series, more: pd.factorize(series * len(more) + more)[0], codes)
 
 
 def group(ids: pd.DataFrame) -> tuple[pd.DataFrame, np.ndarray]:
     """Each series' ids in the order that they appear, and each row's series."""
     if ids.shape[1] == 0:
-        return ids, _series(ids)
+        return ids, np.zeros(len(ids), int)
     if (unnamed := ids.isna().all(axis="columns")).any():
         raise ValueError(f"row {ids.index[unnamed][0] + 1} names no series in {listed(ids.columns.tolist())}")
     ids = ids.apply(lambda key: key.str.strip() if is_string_dtype(key) and key.dtype != "category" else key)
-    keys = ids[~pd.Index(series := _series(ids)).duplicated()].reset_index(drop=True)
+    series = _series(_codes(column) for _, column in ids.items())
+    keys = ids[~pd.Index(series).duplicated()].reset_index(drop=True)
     # An empty row is enough to turn the id 7 into 7.0.
     return keys.apply(lambda key: key.convert_dtypes() if key.dtype.kind == "f" else key), series
 
 
+def check_spellings(keys: pd.DataFrame, series: np.ndarray, times: pd.Index) -> None:
+    """North, NORTH and "North." may be one series, typed unevenly, unless they have a time in common."""
+    names = pd.Series(_series_names(keys))
+    alike = _codes(names.str.normalize("NFKC").str.casefold().str.rstrip("."))
+    if (twins := np.bincount(alike)[alike] > 1).any():
+        rows = pd.DataFrame({"name": alike[series], "time": times})[twins[series]]
+        if (apart := twins & ~np.isin(alike, rows["name"][rows.duplicated()])).any():
+            raise ValueError(
+                f"the series {listed(names[alike == alike[apart][0]].tolist())} are named nearly alike, and "
+                f"share no time. If they are one, spell it one way; if not, give {spelled('id', *keys)}"
+            )
+
+
+def _series_names(keys: pd.DataFrame) -> list[str]:
+    return ["/".join(map(str, key)) for key in keys.itertuples(index=False)]
+
+
 def channel_names(keys: pd.DataFrame, columns: Sequence[str]) -> pd.Index:
-    series = ["/".join(map(str, key)) for key in keys.itertuples(index=False)]
+    series = _series_names(keys)
     names = pd.Index(
         series if len(columns) == 1 else [f"{each}/{name}" for each in series for name in columns]
     )

@@ -6,6 +6,7 @@ import re
 from dataclasses import replace
 from itertools import islice
 from statistics import mode
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,7 +18,13 @@ from dpr.data.options import ReadOptions, check_cells, counted, reading, spelled
 _NO_SEPARATOR = "\x1f"
 _COLUMNS = 32  # those that are looked at
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
+# Ids that pandas would change: 007, one too long for a float, and true.
+_AS_WRITTEN = re.compile(r"(?i)0\d|\d{16}|true$|false$")
 _UNIT = re.compile(r"[(\[].*|.{0,3}[°%/$€£].{0,4}|-|units?|(?i:yyyy|dd|mm)\W.*|[kMGm]?(?:Wh?|Pa|V|g|m)|hPa")
+# Until 3.1, pandas by default reads 17 digits, leading zeros included. From then on it warns of this option.
+_ALL_DIGITS: dict[str, Any] = (
+    {"float_precision": "round_trip"} if pd.__version__.startswith(("2.", "3.0.")) else {}
+)
 Row = list[str]
 
 
@@ -58,6 +65,9 @@ class _Kinds:
 def read_text(
     path: object, data: bytes, options: ReadOptions, notes: list[str]
 ) -> tuple[pd.DataFrame, ReadOptions]:
+    if options.separator and not options.separator.isascii():  # pandas' C parser splits at one byte
+        data = data.replace(options.separator.encode(), _NO_SEPARATOR.encode())
+        options = replace(options, separator=_NO_SEPARATOR)
     lines = _head(data, options.header or 0)
     with reading(path, "table"):
         separator = options.separator or _separator(lines, options.decimal)
@@ -88,33 +98,29 @@ def read_text(
     start = sum(map(len, lines[:line]))
     stream = io.BytesIO(data[: _stop(data, start, sum(map(len, lines)), separator, kinds, notes)])
     stream.seek(start)
-    sample = list(zip(*(_cells(row, kinds.numbers) for row in body), strict=True))
-    decimal = decimal_mark(sample, replace(options, separator=separator))
-    # The id 007 stays as it is written. "NA" is a missing number, but a good name for a series.
-    padded = [
-        c
-        for c, cells in zip(kinds.numbers, sample, strict=True)
-        if re.search(r";0\d", ";".join(["", *cells]))
-    ]
-    text = dict.fromkeys(kinds.text + padded, str)
+    options = replace(options, separator=separator)
+    decimal = decimal_mark([_cells(row, kinds.numbers) for row in body], options)
+    kept = [c for c in kinds.numbers + kinds.text if any(_AS_WRITTEN.match(_cells(r, [c])[0]) for r in body)]
+    text = kinds.text + kept  # where "NA" is no missing number, but a good name for a series
     markers = {c: [""] if c in text else MARKERS for c in range(width)} if text else MARKERS
     if len(data) > 10_000_000:
         check_cells(data.count(b"\n") or data.count(b"\r"), width)
     with reading(path, f"table, counting lines from its line {line + 1}"):
-        frame = pd.read_csv(
+        frame: Any = pd.read_csv(
             stream,
             sep=r"\s+" if separator == " " else separator,
             names=range(width),
             # Between semicolons, only all the values can say what 1.234 is.
-            dtype=(text or None) if decimal or separator != ";" else str,
+            dtype=(dict.fromkeys(kept, str) or None) if decimal or separator != ";" else str,
             decimal=decimal or ".",
             na_values=markers,  # type: ignore[arg-type]
             keep_default_na=False,
             skipinitialspace=f"{separator} ".encode() in data[:100_000],  # it costs a third more
             low_memory=False,  # one type a column, and twice as fast for thousands of them
             skip_blank_lines=not blanks,
+            **_ALL_DIGITS,
         )
-    return _named(path, frame, header or [""] * width), replace(options, separator=separator, decimal=decimal)
+    return _named(path, frame, header or [""] * width), replace(options, decimal=decimal)
 
 
 def _head(data: bytes, skipped: int) -> list[bytes]:
@@ -129,7 +135,7 @@ def _head(data: bytes, skipped: int) -> list[bytes]:
 def _separator(lines: list[bytes], decimal: str | None) -> str:
     """Each line has a vote: given several at once, the sniffer is misled by one that is short or a total."""
     texts = [line[:2000].decode(errors="replace").strip(" \r\n") for line in lines if line.strip()]
-    late = [text for text in texts[len(texts) // 2 :] if re.search(r"\d", text)][-20:] or texts or [""]
+    late = [text for text in texts[len(texts) // 2 :] if re.search(r"\d", text)][-9:] or texts or [""]
     separator = mode(map(_sniff, late))
     # 1,5 and 1 500 are one number, unless a header has a name for each part.
     if separator in ", " and 2 * sum(map(is_number, late)) > len(late):
@@ -164,7 +170,7 @@ def _cells(row: Row, columns: list[int]) -> Row:
 
 
 def _is_value(cell: str) -> bool:
-    return is_number(cell) or is_date(cell)
+    return is_date(cell) or is_number(cell)
 
 
 def _first_data(rows: list[Row], kinds: _Kinds) -> int | None:

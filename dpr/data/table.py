@@ -13,10 +13,10 @@ import pandas as pd
 from dpr.data.axis import Axis, Placed, place
 from dpr.data.dates import in_zone
 from dpr.data.files import read_file
-from dpr.data.forms import channel_names, find_id, flattened, group
-from dpr.data.numbers import clear_stand_ins, is_marker, is_number, to_numbers
-from dpr.data.options import ReadOptions, check_cells, require
-from dpr.data.options import listed as listed
+from dpr.data.forms import channel_names, check_spellings, find_id, flattened, group
+from dpr.data.numbers import is_marker, is_number, to_numbers
+from dpr.data.options import ReadOptions, check_cells, listed, require
+from dpr.data.stand_ins import clear_stand_ins
 from dpr.data.times import is_row_counter, take_times
 
 _NO_OPTIONS = ReadOptions()
@@ -218,11 +218,13 @@ def _tabulate(
     times, order, zone = dates or (None, None, None)
     ids = find_id(frame, times, wanted, options.id)
     keys, series = group(frame[ids])
+    if ids and times is not None and not options.id:
+        check_spellings(keys, series, times)
     if ids or names is None:
         wanted = require(frame.columns.tolist(), options.columns or ())
     else:
         _check_present(names, frame.columns)
-    columns, values = _values(frame.drop(columns=ids) if ids else frame, wanted, options, notes)
+    columns, values = _values(frame.drop(columns=ids) if ids else frame, times, wanted, options, notes)
     if ids and not wanted and (filled := ~np.isnan(values).all(axis=0)).any():
         columns, values = list(compress(columns, filled)), values[:, filled]  # it would rename every series
 
@@ -293,7 +295,7 @@ def _check_present(names: Sequence[str], known: Container[str]) -> None:
 
 
 def _values(
-    frame: pd.DataFrame, wanted: list[str], options: ReadOptions, notes: list[str]
+    frame: pd.DataFrame, times: pd.Index | None, wanted: list[str], options: ReadOptions, notes: list[str]
 ) -> tuple[list[str], np.ndarray]:
     """The `wanted` columns, or else all that hold numbers, and those numbers."""
     if wanted:
@@ -303,7 +305,7 @@ def _values(
     elif frame.shape[1] > 1 and is_row_counter(frame.iloc[:, 0]):
         notes.append(f"Left out the column {frame.columns[0]!r}, which labels the rows.")
         frame = frame.iloc[:, 1:]
-    values, text = to_numbers(frame, options, notes)
+    values, text = to_numbers(frame, times, options, notes)
     if text.any() and (wanted or text.all()):
         column = frame.iloc[:, int(text.argmax())].dropna().astype(str)
         cell = next((cell for cell in column if not is_marker(cell) and not is_number(cell)), "")

@@ -6,8 +6,10 @@ from itertools import takewhile
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from dpr.data import dates
+from dpr.data.numbers import is_number, loosely
 from dpr.data.options import ReadOptions, counted, require, spelled
 from dpr.data.steps import DAY, commonest
 
@@ -49,12 +51,12 @@ def _holds_clocks(column: pd.Series) -> bool:
 
 def _numbers(column: pd.Series) -> np.ndarray | None:
     """The column as numbers, if most of it is."""
-    if column.dtype.kind not in "iuf":
-        cells = pd.Series([cell.replace(",", ".") for cell in _sample(column)])
-        if 2 * pd.to_numeric(cells, errors="coerce").count() <= len(cells):
-            return None
-        column = column.astype(str).str.replace(",", ".")
-    numbers = pd.to_numeric(column, errors="coerce").to_numpy(float, na_value=np.nan)
+    if column.dtype.kind in "iuf":
+        numbers = column.to_numpy(float, na_value=np.nan)
+    elif 2 * sum(map(is_number, cells := _sample(column))) > len(cells):
+        numbers = loosely(column)
+    else:
+        return None
     return np.where(np.isfinite(numbers), numbers, np.nan) if np.isfinite(numbers).any() else None
 
 
@@ -174,7 +176,7 @@ def _read(columns: list[pd.Series], options: ReadOptions, notes: list[str]) -> d
     elif first.dtype.kind == "m":
         first = first.dt.total_seconds()
     elif first.dtype.kind == "M" and isinstance(first.dtype, pd.ArrowDtype):
-        first = pd.Series(pd.DatetimeIndex(first.astype(object)), first.index, name=first.name)
+        first = pa.array(first).to_pandas(date_as_object=False).set_axis(first.index).rename(first.name)
     if (numbers := _numbers(first)) is not None:
         # A count of seconds can lie among a spreadsheet's days. Those have a date's name, or a fraction.
         name = "t" if str(first.name).lower() == "time" and not (numbers % 1 > 0).any() else str(first.name)
@@ -186,7 +188,7 @@ def _read(columns: list[pd.Series], options: ReadOptions, notes: list[str]) -> d
         return dates.Dates(pd.Index(first))
 
     day_parts = 3 if first.dtype.kind == "f" else 1  # a year, or a whole date
-    texts = [first.dt.strftime("%Y-%m-%d") if first.dtype.kind == "M" else _text(first), *map(_text, rest)]
+    texts = list(map(_text, [first.dt.strftime("%Y-%m-%d") if first.dtype.kind == "M" else first, *rest]))
     if rest and (label := str(rest[0].name).lower()) in ("quarter", "week"):
         texts[1] = label[0] + texts[1].str.lstrip("QqWw")
     text = reduce(lambda day, part: day + "-" + part, texts[:day_parts])
@@ -195,17 +197,15 @@ def _read(columns: list[pd.Series], options: ReadOptions, notes: list[str]) -> d
         if _is_hhmm(columns[day_parts]):
             clock = clock.str.zfill(4).str.replace(r"(\d\d)$", r":\1", regex=True)
         text = text + " " + clock.str.replace(r"^(\d+)$", r"\1:00", regex=True)
-    codes, distinct = pd.factorize(text)
-    if not len(distinct):
+    if text.isna().all():
         raise ValueError(f"the time column {first.name!r} is empty")
-    read = dates.from_text(pd.Index(distinct), options, notes)
-    times = read.times[codes].where(codes >= 0)  # the code of an empty cell is -1
-    _check_read(np.asarray(times.isna()), text.rename(str(first.name)))
-    return read._replace(times=times)
+    read = dates.from_text(text, options, notes)
+    _check_read(np.asarray(read.times.isna()), text.rename(str(first.name)))
+    return read
 
 
 def _text(column: pd.Series) -> pd.Series:
-    text = column.astype(str).str.strip().where(column.notna())
+    text = column.astype("string[pyarrow]").str.strip()
     return text.str.removesuffix(".0") if column.dtype.kind == "f" else text
 
 

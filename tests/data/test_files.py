@@ -6,10 +6,13 @@ import json
 import lzma
 import zipfile
 from dataclasses import asdict
+from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
+from xopen import xopen
 
 from dpr.cli import reading
 from dpr.data.options import ReadOptions
@@ -94,49 +97,9 @@ def test_a_table_without_times_keeps_its_rows(read, content, names, values):
     assert list(table.future(names[0], 2)) == [len(values), len(values) + 1]
 
 
-def column(cells, separator=","):
-    return f"date{separator}a\n" + "".join(
-        f'2024-01-{day:02}{separator}"{cell}"\n' for day, cell in enumerate(cells, 1)
-    )
-
-
-@pytest.mark.parametrize(
-    ("cells", "separator", "values"),
-    [
-        (["1,234.5", "2,000"], ";", [1234.5, 2000]),
-        (["1.234,5", "2.000"], ",", [1234.5, 2000]),
-        (["1,234", "2,000"], ",", [1234, 2000]),
-        (["1.234", "2.000"], "\t", [1.234, 2]),
-        (["1,234", "0,125"], ",", [1.234, 0.125]),
-        (["1.234", "1.234.567"], ";", [1234, 1234567]),
-        (["1.230", "987", "654", "321"], "\t", [1230, 987, 654, 321]),
-        (["1\u202f234,5", "1 000"], ";", [1234.5, 1000]),
-        (["1'234.5", "1,23,456"], ",", [1234.5, 123456]),
-        (["$1,200.50", "-$3", "($4.00)", "$ -"], ",", [1200.5, -3, -4, np.nan]),
-        (["12,5 €", "\u22123 €", "4,5-"], ";", [12.5, -3, -4.5]),
-        (["12.5%", "1e-9", "\uff11\uff12"], ",", [12.5, 1e-9, 12]),
-        (["1", "n/a", "#DIV/0!", "-", ".", "?", "2"], ",", [1, *[np.nan] * 5, 2]),
-    ],
-)
-def test_numbers_are_read_as_they_are_meant(read, cells, separator, values):
-    np.testing.assert_array_equal(read(column(cells, separator)).values[:, 0], values)
-
-
-def test_a_mark_is_judged_from_rows_past_the_first(read):
-    rows = "a;b\n" + "7;8\n" * 400 + "1.234;8\n"
-    assert read(rows + "2,5;8\n").values[-2:, 0].tolist() == [1234, 2.5]
-    with pytest.raises(ValueError, match=r"'1.234' in row 401"):
-        read(rows)
-
-
 @pytest.mark.parametrize(
     ("content", "cause", "options", "values"),
     [
-        (column(["1.234", "2.000"], ";"), "'1.234' in row 1.*--decimal", {"decimal": ","}, [1234, 2000]),
-        (column(["1,234", "2,000"], "\t"), "--decimal", {"decimal": ","}, [1.234, 2]),
-        (column([1, "error", 3]), "'error' in row 2.*--missing error", {"missing": "error"}, [1, np.nan, 3]),
-        (column([1, "inf", 3]), "'inf' in row 2.*--missing inf", {"missing": "inf"}, [1, np.nan, 3]),
-        ("a,b\nND,1\nND,1\n2,1\n3,1\n4,1\n", "--missing ND", {"missing": "ND"}, [np.nan, np.nan, 2, 3, 4]),
         ("a:b\n1:5\n2:6\n", "--separator", {"separator": ":"}, [1, 2]),
         ("ア\u3000,b\n1,5\n2,6\n".encode("shift_jis"), "--encoding", {"encoding": "shift_jis"}, [1, 2]),
         (
@@ -192,7 +155,9 @@ def test_parquet_excel_and_zip_are_read_by_their_contents(read):
         frame.to_excel(writer, sheet_name="data", startrow=2, startcol=1)
         (2 * frame).to_excel(writer, sheet_name="double")
     with zipfile.ZipFile(archive, "w") as packed:
-        packed.writestr("data.csv", frame.to_csv())
+        packed.mkdir("export")
+        packed.writestr("export/data.csv", frame.to_csv())
+        packed.writestr("__MACOSX/export/._data.csv", "what Finder adds")
     for saved in (parquet, book, archive):
         table = read(saved.getvalue())
         assert (table.names, list(table.times)) == (["a", "7"], list(frame.index))
@@ -200,6 +165,39 @@ def test_parquet_excel_and_zip_are_read_by_their_contents(read):
     np.testing.assert_array_equal(read(book.getvalue(), sheet="double").values, 2 * frame)
     with pytest.raises(ValueError, match="no sheet 'x', only 'cover', 'data', 'double'"):
         read(book.getvalue(), sheet="x")
+
+
+@pytest.mark.parametrize("ending", ["xls", "xlsb", "ods"])
+def test_other_workbooks_are_read(ending):
+    """The files were written by xlwt, pyxlsbwriter and odfpy."""
+    table = as_table(Path(__file__).parent / "workbooks" / f"table.{ending}")
+    assert (table.names, list(table.times)) == (
+        ["a", "b"],
+        list(pd.date_range("2024", periods=3, freq="12h")),
+    )
+    np.testing.assert_array_equal(table.values, [[1.234, 987], [np.nan, 654], [4e-9, 321]])
+
+
+def test_a_hidden_sheet_is_read_only_by_name(read):
+    book, saved = openpyxl.Workbook(), io.BytesIO()
+    book.active.sheet_state = "hidden"
+    for sheet, name in ((book.active, "old"), (book.create_sheet(), "new")):
+        for cell in (name, 1.5, 2.5):
+            sheet.append([cell])
+    book.save(saved)
+    assert [read(saved.getvalue(), sheet=sheet).names for sheet in (None, "Sheet")] == [["new"], ["old"]]
+
+
+def test_the_name_does_not_say_how_a_file_is_packed(write):
+    with xopen(packed := write(""), "w", format="zst", threads=0) as stream:
+        stream.write(CSV)
+    for path in (packed, write(CSV, "unpacked.csv.gz")):
+        assert as_table(path).values.tolist() == VALUES
+
+
+def test_a_separator_may_be_any_character(read):
+    table = read(CSV.replace(",", "§"), separator="§")
+    assert (table.values.tolist(), table.options.separator) == (VALUES, "§")
 
 
 def test_a_url_is_only_a_path(write):
@@ -240,16 +238,3 @@ def test_flags_override_saved_options_which_survive_json():
 def test_a_typo_in_the_first_or_last_row_is_not_taken_for_a_header_or_a_total(read, content, cause):
     with pytest.raises(ValueError, match=cause):
         read(content)
-
-
-def test_a_point_marks_decimals_between_commas_and_in_a_workbook(read):
-    frame, book = pd.DataFrame({"a": [1.234, 987, 654, 321], "b": 7}), io.BytesIO()
-    frame.to_excel(book, index=False)
-    for content in (frame.to_csv(index=False, float_format="%g"), book.getvalue()):
-        np.testing.assert_array_equal(read(content).values, frame)
-
-
-def test_a_short_file_inherits_a_decimal_comma(read):
-    saved = vars(read(column(["0,125", "1,234"])).options)
-    assert read(column(["1,234", "2,345"]), **saved).values[:, 0].tolist() == [1.234, 2.345]
-    assert read(CSV, **saved).values.tolist() == VALUES

@@ -116,7 +116,8 @@ def test_several_columns_name_a_series_and_several_hold_values():
 
 def test_series_that_share_no_times_are_not_mixed():
     offset = LONG.assign(date=LONG["date"] + pd.to_timedelta(np.repeat([0, 7], 40), "h"))
-    for frame in (offset, offset.sort_values("date").rename(columns={"shop": "sensor"})):
+    arrow = offset.convert_dtypes(dtype_backend="pyarrow")
+    for frame in (offset, arrow, offset.sort_values("date").rename(columns={"shop": "sensor"})):
         np.testing.assert_array_equal(as_table(frame).values, WIDE)
 
 
@@ -137,8 +138,17 @@ def test_months_across_the_header_are_one_series():
 
 
 def test_ids_stay_as_they_are_written(read):
-    for ids in (["NA", "EU"], ["007", "7"], ["1", "2"]):
+    for ids in (["NA", "EU"], ["007", "7"], ["1", "2"], ["true", "false"], [str(10**17), str(10**17 + 1)]):
         assert read(LONG.assign(shop=np.repeat(ids, 40)).to_csv(index=False) + ",,\n").names == ids
+
+
+@pytest.mark.parametrize("typed", ["SÜD", "Süd.", "Su\u0308d"])
+def test_an_id_that_is_typed_unevenly_is_not_taken_for_another_series(typed):
+    frame = LONG.assign(shop=["Nord"] * 40 + ["Süd"] * 39 + [typed])
+    with pytest.raises(ValueError, match=f"'Süd', '{typed}' are named nearly alike.*--id shop"):
+        as_table(frame)
+    assert as_table(frame, options=ReadOptions(id="shop")).names == ["Nord", "Süd", typed]
+    assert as_table(LONG.assign(shop=np.repeat(["Süd", typed], 40))).names == ["Süd", typed]
 
 
 def test_a_run_on_a_long_table_takes_other_forms_later():

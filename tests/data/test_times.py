@@ -27,6 +27,7 @@ def opening_hours(days):
         *((DAYS, form) for form in ("%A, %B %d, %Y", "%dth %B %Y", "%d%b%Y", "%Y年%m月%d日", "%y-%m-%d")),
         *((HOURS, form) for form in ("%m/%d/%Y %I:%M %p", "%d.%m.%Y %H.%M.%S", "%Y%m%d%H", "%Y%m%d %H:%M")),
         *((HOURS, form) for form in ("%a %b %d %H:%M:%S %Y", "%Y%m%dT%H%M%S", "%H:%M %d/%m/%Y", "%F %R CET")),
+        *((HOURS, form) for form in ("%FT%H%M%S", "%F %H%M", "%F %T,000", "%d %B %Y, %I %p", "%F_%R")),
         *((MONTHS, form) for form in ("%b-%y", "%B %Y", "%m/%Y", "%YM%m", "%Y%m", "%d/%m/%Y", "%m/%d/%Y")),
     ],
     ids=lambda value: ascii(value) if isinstance(value, str) else "",
@@ -42,6 +43,7 @@ def test_dates_are_read_in_any_spelling(read, times, form):
         ({"date": 45285 + np.arange(30)}, DAYS),
         ({"time": np.round(45303 + np.arange(20, 50) / 24, 6)}, HOURS),
         ({"timestamp": HOURS.as_unit("ms").asi8}, HOURS),
+        ({"when": HOURS.as_unit("ns").asi8.astype(str)}, HOURS),
         ({"when": HOURS.as_unit("s").asi8}, HOURS),
         ({"when": HOURS.strftime("%m/%d/%Y %H:%M").str.removesuffix(" 00:00")}, HOURS),
         ({"Time": HOURS.strftime("%H.%M.%S"), "Date": HOURS.strftime("%d/%m/%Y")}, HOURS),
@@ -64,6 +66,8 @@ def test_dates_are_read_in_any_spelling(read, times, form):
         ({"when": pd.array(DAYS.date, "date32[pyarrow]")}, DAYS),
         ({"p": MONTHS.to_period()}, MONTHS),
         ({"Year": [1999, 2000, 2001]}, [1999, 2000, 2001]),
+        ({"t": ["999", "1,000", "1,001"]}, [999, 1000, 1001]),
+        ({"when": pd.Categorical(DAYS.astype(str))}, DAYS),
         ({"time": 40_000 + np.arange(30)}, 40_000 + np.arange(30)),
     ],
 )
@@ -111,6 +115,19 @@ def test_offsets_in_the_text_follow_daylight_saving(zone, frequency):
     table = table_of(times[:cut].astype(str))
     assert table.values[:, 0].tolist() == list(range(cut))
     assert list(table.future("a", len(times) - cut).astype(str)[::7]) == list(times[cut:].astype(str)[::7])
+
+
+def test_fractions_of_a_second_are_kept():
+    times = pd.date_range("2024-01-01 23:59:59.000001", periods=9, freq="250ms", tz="UTC")
+    assert list(table_of(times.strftime("%FT%T.%fZ")).times) == list(times)
+
+
+@pytest.mark.parametrize(
+    "cell", ["2023-02-29 10:00", "2024-01-13 25:00", "2024-01-13 10:60", "2024-01-13 13:00 PM"]
+)
+def test_a_time_that_does_not_exist_is_refused(cell):
+    with pytest.raises(ValueError, match=f"'{cell}' in row 31"):
+        table_of([*HOURS.strftime("%F %R"), cell])
 
 
 def test_local_times_skip_an_hour_and_repeat_one():
