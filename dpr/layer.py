@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from dpr.checks import check_counts, check_range
 from dpr_kernels import backend_for, fused_dpr
 
+torch.fx.wrap("fused_dpr")  # `symbolic_trace` records one call, and does not look inside
+
 _OPERANDS = ("proj_weight", "proj_bias", "centroids", "basis", "tau", "gamma")
 # Each parameter's name in the code of the paper's authors, and here.
 _AUTHORS_NAMES = {

@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor
 
 from dpr_kernels.availability import BACKENDS, availability
-from dpr_kernels.modes import needs_plain_pytorch
 
 # Fastest first. `cuda` joins once `make gpu` has passed on real hardware.
 _PREFERRED = {"cpu": ("cpu",), "cuda": ("triton",)}
@@ -35,15 +34,17 @@ def require(op: str, backend: str, tensor: Tensor, sizes: Any, reference_only: s
 
 
 def choose(
-    op: str, backend: str, tensor: Tensor, sizes: Any, reference_only: str | None = None
+    op: str, backend: str, tensor: Tensor, sizes: Any, plain: bool, reference_only: str | None = None
 ) -> tuple[str, str | None]:
     """Return the back end for a call and, if `auto` had to pass over a faster one, why.
 
-    `tensor` and `sizes` go to the back ends' `refusal`. `reference_only` is why no kernel takes the call.
+    `tensor` and `sizes` go to the back ends' `refusal`. A `plain` call gets the reference whatever was asked
+    for. `reference_only` is why no kernel takes the call, which is an error where one is forced.
     """
     if backend != "auto" and backend not in BACKENDS:
         raise ValueError(f"backend is {backend!r}, but should be 'auto' or one of {BACKENDS}")
-    if backend == "reference" or needs_plain_pytorch() or tensor.is_meta:
+    # Only a DTensor has placements, and it knows how to shard only PyTorch's own ops.
+    if backend == "reference" or plain or tensor.is_meta or hasattr(tensor, "placements"):
         return "reference", None
     if backend != "auto":
         require(op, backend, tensor, sizes, reference_only)

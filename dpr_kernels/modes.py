@@ -96,12 +96,19 @@ def compile_cache_tag() -> str:
 compile_cache_tag._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
+def _has_memory(tensor: Any) -> bool:
+    own_dispatch = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return not own_dispatch and (tensor.is_cpu or tensor.is_cuda) and torch._C._has_storage(tensor)
+
+
 def with_memory(tensors: Sequence[Any]) -> list[Tensor | None]:
     """None in place of the stand-ins of compilers and transforms, and where a device hides its storage."""
-    if needs_plain_pytorch():
-        return []
-    real = [t is not None and type(t).__torch_dispatch__ is Tensor.__torch_dispatch__ for t in tensors]
-    return [t if ok and (t.is_cpu or t.is_cuda) else None for t, ok in zip(tensors, real, strict=True)]
+    return [] if needs_plain_pytorch() else [t if t is not None and _has_memory(t) else None for t in tensors]
+
+
+def is_recorded(*arguments: Any) -> bool:
+    """Whether autograd records an op with these arguments."""
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
 
 
 def tf32_allowed() -> bool:

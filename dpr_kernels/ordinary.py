@@ -27,7 +27,7 @@ def recall(check: Callable[..., T], tensors: Sequence[Any], *options: Any) -> T 
     """What `check(tensors, *options)` gave for a call like this one, or None if the call is not ordinary."""
     if not is_plain_eager():
         return None
-    # This runs on every call, and a `map` takes a third less time than a loop.
+    # This runs on every call, and these maps are faster than one loop.
     kinds = tuple(map(type, tensors))
     given = [t for t in tensors if t is not None] if NoneType in kinds else tensors
     try:

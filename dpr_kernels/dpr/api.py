@@ -88,7 +88,8 @@ def backend_for(
 ) -> str:
     """Name the back end that `fused_dpr` would use for these arguments, without running it."""
     params = _gather(x, conv_weights, conv_biases, proj_weight, proj_bias, centroids, basis, tau, gamma)
-    return _plan((x, *params.flat()), len(params.conv_weights), causal, top_k, return_routing, backend)[0]
+    arguments = (x, *params.flat()), len(params.conv_weights), causal, top_k, return_routing, backend
+    return _plan(*arguments, plain=needs_plain_pytorch())[0]
 
 
 def _as_list(name: str, tensors: Any) -> list[Any]:
@@ -119,13 +120,13 @@ def _gather(x: Tensor, conv_weights: Any, conv_biases: Any, *rest: Any) -> Param
 
 
 def _plan(
-    inputs: Sequence[Any], branches: int, causal: bool, top_k: int | None, return_routing: bool, backend: str
+    inputs: Sequence[Any], branches: int, *options: Any, plain: bool = False
 ) -> tuple[str, str | None, Job | None]:
     """Check a call. Return its back end, why `auto` passed over a faster one, and the job for a kernel."""
-    x = inputs[0]
+    x, (causal, top_k, return_routing, backend) = inputs[0], options
     sizes = check(x, unflatten(inputs[1:], branches))
     check_options(causal, top_k, return_routing, sizes.patterns)
-    backend, passed_over = choose("dpr", backend, x, sizes, reference_only(x, top_k))
+    backend, passed_over = choose("dpr", backend, x, sizes, plain, reference_only(x, top_k))
     job = None if backend == "reference" else Job(load("dpr", backend), sizes, is_readable(inputs[1:]))
     return backend, passed_over, job
 
@@ -136,7 +137,7 @@ def _run(
     inputs = (x, *params.flat())
     arguments = inputs, len(params.conv_weights), causal, top_k, return_routing, backend
     ordinary = recall(_plan, *arguments)
-    backend, passed_over, job = ordinary or _plan(*arguments)
+    backend, passed_over, job = ordinary or _plan(*arguments, plain=needs_plain_pytorch())
     if passed_over:
         warn_once(f"fused_dpr takes the slower back end {backend!r}, because {passed_over}")
     if job:

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dpr_kernels.checks import check_storages
 from dpr_kernels.dpr import launch
+from dpr_kernels.dpr.checks import names
 from dpr_kernels.dpr.operands import Params, unflatten
 from dpr_kernels.dpr.ops import admit, dpr_backward, dpr_forward
 from dpr_kernels.dpr.reference import reference
-from dpr_kernels.modes import backward_needs_plain_pytorch, differentiate_plainly
+from dpr_kernels.modes import backward_needs_plain_pytorch, differentiate_plainly, is_recorded, with_memory
 from dpr_kernels.ordinary import direct_apply, recall
 
 
@@ -45,14 +47,15 @@ class FusedDPR(torch.autograd.Function):
         # Checked afresh: hooks and `.data` can put other tensors in the place of those saved.
         if not torch.is_grad_enabled() and (job := recall(admit, tensors, branches, backend, True)):
             return None, *launch.backward(job, tensors, causal, wanted)
+        params = unflatten(inputs[1:], branches)
         if backward_needs_plain_pytorch(dy, drouting):
+            check_storages(names(params), with_memory(tensors))
 
             def plainly(x: Tensor, *flat: Any) -> Sequence[Tensor]:
                 return reference(x, unflatten(flat, branches), causal, None)
 
             gradients = differentiate_plainly(plainly, inputs, wanted, (dy, drouting))
         else:
-            params = unflatten(inputs[1:], branches)
             gradients = dpr_backward(x, *params, causal, backend, preact, dy, drouting, wanted)
         in_order = iter(gradients)
         return None, *[next(in_order) if want else None for want in wanted]
@@ -70,7 +73,7 @@ def run_kernels(
     return_routing: bool,
 ) -> Sequence[Tensor]:
     """Return y, then the routing weights where asked for. Only an ordinary call brings its `job`."""
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs):
+    if is_recorded(*inputs):
         options = (job, len(params.conv_weights), causal, backend, return_routing)
         return (_apply_directly if job else FusedDPR.apply)(options, *inputs)
     return _forward(job, inputs[0], params, causal, backend, return_routing, False)

@@ -53,7 +53,7 @@ def ridge_backend_for(
     gram: Tensor, rhs: Tensor, k: int, ridge: Tensor | float = 0.0, backend: str = "auto"
 ) -> str:
     """Name the back end that `sparse_ridge_solve` would use for these arguments, without running it."""
-    return _plan((gram, rhs, _split_ridge(ridge)[0]), check_k(k), backend).backend
+    return _plan((gram, rhs, _split_ridge(ridge)[0]), check_k(k), backend, ordinary=False).backend
 
 
 def _split_ridge(ridge: Any) -> tuple[Tensor | None, float]:
@@ -74,14 +74,13 @@ class _Plan(NamedTuple):
     passed_over: str | None  # why `auto` did not take a faster one
 
 
-def _plan(tensors: Sequence[Any], k: int, backend: str, may_be_flat: bool = True) -> _Plan:
+def _plan(tensors: Sequence[Any], k: int, backend: str, ordinary: bool = True) -> _Plan:
     gram, rhs, ridge = tensors
     batch = check(gram, rhs, ridge, k)
-    flat = may_be_flat and len(batch) == 1 and gram.shape[:-2] == rhs.shape[:-1] == batch
-    k = min(k, int(gram.shape[-1]))
-    return _Plan(
-        batch, k, flat and (ridge is None or ridge.shape == batch), *choose("ridge", backend, gram, k)
-    )
+    flat = ordinary and len(batch) == 1 and gram.shape[:-2] == rhs.shape[:-1] == batch
+    flat = flat and (ridge is None or ridge.shape == batch)
+    k, plain = min(k, int(gram.shape[-1])), not ordinary and needs_plain_pytorch()
+    return _Plan(batch, k, flat, *choose("ridge", backend, gram, k, plain))
 
 
 def _flatten(tensor: Tensor, batch: torch.Size, axes: int) -> Tensor:
@@ -92,7 +91,7 @@ def _flatten(tensor: Tensor, batch: torch.Size, axes: int) -> Tensor:
 def _run(gram: Tensor, rhs: Tensor, ridge: Tensor | None, shift: float, k: int, backend: str) -> Tensor:
     tensors, k = (gram, rhs, ridge), check_k(k)
     ordinary = recall(_plan, tensors, k, backend)
-    batch, k, flat, backend, passed_over = ordinary or _plan(tensors, k, backend, may_be_flat=False)
+    batch, k, flat, backend, passed_over = ordinary or _plan(tensors, k, backend, ordinary=False)
     if passed_over:
         warn_once(f"sparse_ridge_solve takes the slower back end {backend!r}, because {passed_over}")
     if not ordinary:

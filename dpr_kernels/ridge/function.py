@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dpr_kernels.checks import check_storages
 from dpr_kernels.choice import load
-from dpr_kernels.modes import backward_needs_plain_pytorch, differentiate_plainly
+from dpr_kernels.modes import backward_needs_plain_pytorch, differentiate_plainly, is_recorded, with_memory
 from dpr_kernels.ordinary import direct_apply, recall
 from dpr_kernels.ridge import ops
+from dpr_kernels.ridge.checks import NAMES
 from dpr_kernels.ridge.operands import Problems
 from dpr_kernels.ridge.reference import reference
 
@@ -32,16 +34,17 @@ class SparseRidgeSolve(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dw: Tensor) -> Any:
         shift, k, backend, _ = ctx.options
-        gram, rhs, ridge, w = ctx.saved_tensors
+        gram, rhs, ridge, w, _ = tensors = (*ctx.saved_tensors, dw)
         problems, wanted = Problems(gram, rhs, ridge, shift, k), ctx.needs_input_grad[1:]
         if backward_needs_plain_pytorch(dw):
+            check_storages(NAMES, with_memory(tensors))
 
             def on_support(gram: Tensor, rhs: Tensor, ridge: Tensor | None) -> list[Tensor]:
                 return [reference(Problems(gram, rhs, ridge, shift, k), w.detach())]
 
             gradients = differentiate_plainly(on_support, problems[:3], wanted, [dw])
         # Checked afresh: hooks and `.data` can put other tensors in the place of those saved.
-        elif kernels := recall(ops.admit, (gram, rhs, ridge, w, dw), k, backend):
+        elif kernels := recall(ops.admit, tensors, k, backend):
             gradients = ops.backward(kernels, problems, w, dw, wanted)
         else:
             gradients = ops.ridge_backward(*problems, backend, w, dw, wanted)
@@ -55,8 +58,7 @@ _apply_directly = direct_apply(SparseRidgeSolve)
 def run_kernels(problems: Problems, backend: str, ordinary: bool) -> Tensor:
     """Nothing is saved unless a gradient can be. An ordinary call skips the dispatcher."""
     gram, rhs, ridge, shift, k = problems
-    trained = gram.requires_grad or rhs.requires_grad or (ridge is not None and ridge.requires_grad)
-    if trained and torch.is_grad_enabled():
+    if is_recorded(gram, rhs, ridge):
         apply = _apply_directly if ordinary else SparseRidgeSolve.apply
         return apply((shift, k, backend, ordinary), gram, rhs, ridge)
     return _forward(problems, backend, ordinary)

@@ -8,9 +8,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.tensor import Shard, distribute_module, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.dpr_calls import BACKWARD_TOLERANCE, Layer, assert_all_close, make_call
+from tests.dpr_calls import BACKWARD_TOLERANCE, FORWARD_TOLERANCE, Layer, assert_all_close, make_call
 
 SIZES = ((2, 5, 6), (2,), 5, 3)
 
@@ -60,6 +61,11 @@ def main(rank, ranks, store, backend, device):
         actual = change_in_one_step(wrap(two_layers(backend, device), device), x.chunk(ranks)[rank], x)
         assert_all_close([actual], [expected], BACKWARD_TOLERANCE)
         print(name)
+    model, mesh = two_layers(backend, device), init_device_mesh(device, (ranks,))
+    expected = model(x)
+    y = distribute_module(model, mesh)(distribute_tensor(x, mesh, [Shard(0)]))
+    assert_all_close([y.full_tensor()], [expected], FORWARD_TOLERANCE)
+    print("DTensor")
     dist.destroy_process_group()
 
 

@@ -97,7 +97,7 @@ def test_past_a_back_ends_limits_auto_takes_the_next(kernels, sizes):
 def test_importing_and_a_cpu_call_load_nothing_heavy():
     program = """
 import sys, torch, dpr_kernels
-from dpr import DPR
+from dpr import DPR, DPRNet
 DPR(8)(torch.ones(2, 3, 8)).sum().backward()
 heavy = {"pandas", "matplotlib", "triton", "torch._dynamo"}
 print(sorted(heavy & set(sys.modules)), torch.cuda.is_initialized())

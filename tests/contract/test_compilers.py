@@ -87,6 +87,15 @@ def test_compiled_module_without_gradients(kernels, mode):
     assert_all_close([y], [exact(call)["y"]], FORWARD_TOLERANCE)
 
 
+def test_compiled_with_gradients_off_inside_the_graph():
+    def frozen(**call):
+        with torch.no_grad():
+            return fused_dpr(**call)
+
+    call = make_call(SHAPE, **PARAMETERS)
+    assert torch.equal(compiled(frozen, dynamic=False)(**call), fused_dpr(**call))
+
+
 def test_compiled_with_floats_that_change_and_no_biases(kernels):
     counter = CompileCounterWithBackend("aot_eager")
     op, call = compiled(compiler=counter), kernels.call(SHAPE, **PARAMETERS, biases=False)

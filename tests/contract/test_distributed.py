@@ -1,4 +1,4 @@
-"""A step under DDP or FSDP changes the model as a step on the whole batch does."""
+"""A step under DDP or FSDP changes the model as a step on the whole batch does. DTensors work too."""
 
 import os
 import subprocess
@@ -26,7 +26,7 @@ def test_ddp_and_fsdp(kernels, tmp_path, pytestconfig):
     ]
     try:
         for worker in workers:
-            assert {"DDP", "FSDP1", "FSDP2"} <= set(worker.communicate(timeout=180)[0].split())
+            assert {"DDP", "FSDP1", "FSDP2", "DTensor"} <= set(worker.communicate(timeout=180)[0].split())
             assert worker.returncode == 0
     finally:
         for worker in workers:

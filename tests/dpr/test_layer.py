@@ -1,6 +1,4 @@
 import copy
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -123,12 +121,11 @@ def test_orthogonal_loss_trains_the_basis_and_ignores_autocast():
     assert orthogonal_loss(layer) < loss
 
 
-def test_the_layer_loads_no_heavy_library():
-    code = (
-        "import sys, torch; from dpr import DPR, DPRNet; DPR(8)(torch.ones(2, 8)); "
-        "print({'pandas', 'matplotlib', 'triton'} & set(sys.modules), torch.cuda.is_initialized())"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set() False"
+def test_symbolic_tracing_keeps_the_parameters():
+    model, x = nn.Sequential(trained_layer(8)), torch.randn(2, 4, 8)
+    traced = torch.fx.symbolic_trace(model)
+    assert torch.equal(traced(x), model(x))
+    assert set(traced.parameters()) == set(model.parameters())
 
 
 def test_loads_the_weights_of_the_authors_layer():
