@@ -1,47 +1,31 @@
-"""Time and memory of `dpr.diagnose` as rows and channels grow, beside statsmodels' ADF test alone.
+"""Time and peak memory of `dpr diagnose FILE`, from start to exit, on the reading benchmark's files.
 
-OMP_NUM_THREADS=1 python benchmarks/diagnose.py > benchmarks/results/diagnose.jsonl
+python -m benchmarks.diagnose FOLDER > benchmarks/results/diagnose.jsonl
 """
 
 import json
+import resource
+import subprocess
+import sys
 import time
-import tracemalloc
-import warnings
+from pathlib import Path
 
-import numpy as np
-import pandas as pd
-from statsmodels.tsa.stattools import adfuller
-
-from dpr import diagnose
-
-SHAPES = ((17_420, 7), (174_200, 7), (2_000, 500), (2_000, 5_000))  # the first is ETTh1's
+from benchmarks.reading import alone, arguments, prepared
 
 
-def measure(rows: int, channels: int) -> dict[str, float]:
-    walks = np.random.default_rng(0).normal(size=(rows, channels)).cumsum(axis=0)
-    frame = pd.DataFrame(walks, pd.date_range("2000-01-01", periods=rows, freq="h"))
-
-    tracemalloc.start()  # it slows the call, so this one is the warm-up
-    diagnose(frame)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-
+def measure(path: Path) -> dict[str, float]:
     start = time.perf_counter()
-    diagnose(frame)
-    middle = time.perf_counter()
-    sample = walks[:2000, :50].T
-    for walk in sample:
-        adfuller(walk, maxlag=10, autolag=None)
+    command = [str(Path(sys.executable).with_name("dpr")), "diagnose", str(path), "--json"]
+    summary = json.loads(subprocess.check_output(command))
     return {
-        "rows": rows,
-        "channels": channels,
-        "seconds": round(middle - start, 3),
-        "peak_over_input": round(peak / walks.nbytes, 2),
-        "adfuller_ms_a_channel": round(1000 * (time.perf_counter() - middle) / len(sample), 2),
+        "rows": summary["rows"],
+        "channels": summary["channels"],
+        "seconds": round(time.perf_counter() - start, 2),
+        "peak_mb": round(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6),
     }
 
 
 if __name__ == "__main__":
-    warnings.filterwarnings("ignore", "adfuller currently returns")
-    for shape in SHAPES:
-        print(json.dumps(measure(*shape)), flush=True)
+    args = arguments(["small", "narrow", "wide"])
+    for name in args.files:
+        print(json.dumps({"file": name, **alone(measure, prepared(args.folder, name))}), flush=True)
