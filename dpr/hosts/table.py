@@ -17,6 +17,7 @@ class Host(NamedTuple):
     width: str = ""  # where d is written, if it is not the head's `in_features`
     last_only: bool = False  # of several heads, DPR precedes only the last
     per_channel_if: str = ""  # an option without which the head gets "B L d" instead
+    extra_tokens: bool = False  # C goes on past the channels, with a token for each time feature
     autoregressive: bool = False  # `head` is a decoder, and a causal DPR follows it
     forecast: str = "prediction"  # its key, where the model returns a mapping
 
@@ -37,7 +38,7 @@ HOSTS = (
     Host(TSLIB, "DLinear"),
     Host(TSLIB, "Informer", "decoder.projection", "B L d", _STEPS,
          Deviation(1e-5, "task_name", "short_term_forecast")),
-    Host(TSLIB, "iTransformer", "projection", "B C d", _POINT, _STD),
+    Host(TSLIB, "iTransformer", "projection", "B C d", _POINT, _STD, extra_tokens=True),
     Host(TSLIB, "PatchTST", "head", "B C d L", _POINT, _STD, "patch_embedding.value_embedding.out_features"),
     Host(TSLIB, "TimeFilter", "head", "B C (L d)", _POINT, RevIN("norm"), "dim"),
     Host(TSLIB, "TimeMixer", "projection_layer", "(B C) L d", _STEPS, RevIN("normalize_layers.0"),
@@ -49,7 +50,8 @@ HOSTS = (
     Host("basicts", "Crossformer", "forecasting_head.*", "(B C) L d", _STEPS, last_only=True),
     Host("basicts", "DLinear"),
     Host("basicts", "Informer", "projection", "B L d", _STEPS),
-    Host("basicts", "iTransformerForForecasting", "forecasting_head", "B C d", _POINT, RevIN("revin")),
+    Host("basicts", "iTransformerForForecasting", "forecasting_head", "B C d", _POINT, RevIN("revin"),
+         extra_tokens=True),
     Host("basicts", "PatchTSTForForecasting", "flatten", "B C L d", _POINT, RevIN("revin"),
          "*backbone.patch_embedding.value_embedding.out_features"),
     Host("basicts", "TimeMixerForForecasting", "projection", "(B C) L d", _STEPS,
@@ -61,6 +63,7 @@ HOSTS = (
     Host("neuralforecast", "iTransformer", "projector", "B C d", _POINT, Deviation(1e-5, "use_norm")),
     Host("neuralforecast", "PatchTST", "model.head", "B C d L", _POINT, RevIN("model.revin_layer"),
          "model.backbone.W_P.out_features"),
+    Host("neuralforecast", "SOFTS", "projection", "B C d", _POINT, Deviation(1e-5, "use_norm")),
     Host("neuralforecast", "TimeMixer", "projection_layer", "(B C) L d", _STEPS, RevIN("normalize_layers.0"),
          per_channel_if="channel_independence"),
     Host("neuralforecast", "TimesNet", "projection", "B L d", _STEPS),

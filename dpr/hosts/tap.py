@@ -61,7 +61,7 @@ class Tap:
         self._heads = tuple(_unwrapped_path(model, join(site.root, path)) for path in site.heads)
         self._window_name = first_parameter(inner)
         self._key = host.forecast if host else "prediction"
-        self._extra_tokens = bool(host and "transformer" in host.name.lower())  # for the time features
+        self._extra_tokens = bool(host and host.extra_tokens)
         self._last_channels = bool(host and host.library == TSLIB)  # many channels in, the last ones out
         # A module of the user's around a known host may normalise on its own account.
         known = host is not None and site.root == top and normalises is None

@@ -213,8 +213,13 @@ class PCR(nn.Module):
 
     def get_extra_state(self) -> Tensor:
         """The names and the report, as the bytes of JSON: a state of tensors alone suits safetensors."""
-        record = {"options": self.options, "channels": self.channels, "report": self.report}
-        record["normalises"] = self._tap.normalises  # measured again, on other windows, it might differ
+        found = self._tap.normalises  # measured again, on other windows, it might differ
+        record = {
+            "options": self.options,
+            "channels": self.channels,
+            "report": self.report,
+            "normalises": found,
+        }
         return torch.frombuffer(bytearray(json.dumps(record).encode()), dtype=torch.uint8).clone()
 
     def set_extra_state(self, state: Tensor) -> None:

@@ -25,6 +25,7 @@ VARIANTS = [
     ("basicts-PatchTST", {"decomp": True, "use_revin": False}),
     ("neuralforecast-iTransformer", {"use_norm": False}),
     ("neuralforecast-PatchTST", {"revin": False}),
+    ("neuralforecast-SOFTS", {"use_norm": False}),
     ("neuralforecast-TimeMixer", {"channel_independence": 0}),
     ("transformers-PatchTST", {"scaling": "mean", "pooling_type": None}),
 ]

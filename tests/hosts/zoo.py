@@ -18,6 +18,7 @@ from dpr_kernels import fused_dpr
 
 # All different, and different from each host's count of patches (4, 7) or segments (3).
 B, C, D, L, H, LABEL = 2, 5, 8, 32, 26, 16
+TRACES_COPIES = torch.__version__ >= "2.13"  # the Dynamo of 2.11 cannot list a module's attributes
 
 
 class Case(NamedTuple):
@@ -105,6 +106,7 @@ def neuralforecast(name, **options):
         "Informer": {"hidden_size": D, "n_head": 2, "conv_hidden_size": 6, "encoder_layers": 1},
         "iTransformer": {"n_series": C, "hidden_size": D, "n_heads": 2, "d_ff": 6, "e_layers": 1},
         "PatchTST": {"hidden_size": D, "n_heads": 2, "linear_hidden_size": 6, "encoder_layers": 1},
+        "SOFTS": {"n_series": C, "hidden_size": D, "d_core": 4, "d_ff": 6, "e_layers": 1},
         "TimeMixer": {"n_series": C, "d_model": D, "d_ff": 6, "e_layers": 1, "channel_independence": 1},
         "TimesNet": {"hidden_size": D, "conv_hidden_size": 6, "num_kernels": 1, "encoder_layers": 1},
     }[name]
@@ -178,6 +180,7 @@ PLACES = {
     "neuralforecast-Informer": (["decoder.projection"], as_it_is, STEPS),
     "neuralforecast-iTransformer": (["projector"], as_it_is, POINT),
     "neuralforecast-PatchTST": (["model.head"], transposed, POINT),
+    "neuralforecast-SOFTS": (["projection"], as_it_is, POINT),
     "neuralforecast-TimeMixer": (["projection_layer"], as_it_is, STEPS),
     "neuralforecast-TimesNet": (["projection"], as_it_is, STEPS),
     "transformers-Informer": (["parameter_projection"], as_it_is, STEPS),

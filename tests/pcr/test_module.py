@@ -8,6 +8,7 @@ import torch
 
 from dpr import PCR, PatchTST, attach_dpr
 from dpr.pcr import ROUTINGS
+from tests.hosts.zoo import TRACES_COPIES
 from tests.pcr.problems import H, L, fitted, mse, planted, same, silent_backbone, snapshot
 
 X = planted(seed=3)[0][0]
@@ -84,7 +85,7 @@ def test_a_backbone_keeps_its_dtype(dtype):
 
 def test_it_compiles():
     pcr = fitted(patchtst())
-    compiled = torch.compile(pcr, backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(pcr, backend="aot_eager", fullgraph=TRACES_COPIES)
     torch.testing.assert_close(compiled(X), pcr(X))
     assert compiled.channels == pcr.channels
 
