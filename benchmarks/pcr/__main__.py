@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from benchmarks.pcr_setup import SETS, Task, batches, least_squares_dlinear, mse, record
+from benchmarks.pcr.tasks import SETS, Task, batches, least_squares_dlinear, mse, record
 from dpr import PCR, DPRNet, PatchTST, galaxy
 from dpr.bench.timing import median_seconds
 
@@ -95,15 +95,20 @@ def scale(args: argparse.Namespace) -> None:
 
 @torch.no_grad()
 def latency(_: argparse.Namespace) -> None:
-    """PatchTST at the paper's size, untrained: the values of its weights do not change its time."""
+    """PatchTST at the paper's size, untrained: the values of its weights do not change its time.
+
+    With its head stated, it is corrected in the way of any model that is not built in.
+    """
     for windows, channels in ((1, 1), (1, 7), (1, 21), (1, 321), (32, 7)):
-        pcr = PCR(PatchTST(96, 96, channels))
+        backbone, x = PatchTST(96, 96, channels).eval(), torch.randn(windows, 96, channels)
         noise = [tuple(torch.randn(2, 128 // channels + 1, 96, channels))]
-        pcr.fit(noise, noise, rounds=1, max_features=32)
-        x = torch.randn(windows, 96, channels)
-        calls = {"frozen": partial(pcr.backbone, x), "pcr": partial(pcr, x)}
+        models = {"pcr": PCR(backbone), "stated": PCR(backbone, head="head")}
+        for pcr in models.values():
+            pcr.fit(noise, noise, rounds=1, max_features=32)
+            pcr.backbone = backbone  # copies lie differently in the caches
+        calls = {name: partial(model, x) for name, model in {"frozen": backbone, **models}.items()}
         seconds = median_seconds(calls, torch.device("cpu"), 1.0)
-        added = seconds["pcr"] / seconds["frozen"] - 1
+        added = {name: seconds[name] / seconds["frozen"] - 1 for name in models}
         record("latency", windows=windows, channels=channels, seconds=seconds, added=added)
 
 

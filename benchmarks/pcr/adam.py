@@ -1,7 +1,7 @@
 """PCR's fit against minibatch Adam on the same model, to the same validation loss.
 
-    python -m benchmarks.pcr_adam galaxy --rates 0.02 0.05 0.1 --logit-rates 0.02 0.06 --steps 200
-    python -m benchmarks.pcr_adam galaxy --rates 0.05 --logit-rates 0.06 --steps 200 800 --race 256 1024
+    python -m benchmarks.pcr.adam galaxy --rates 0.02 0.05 0.1 --logit-rates 0.02 0.06 --steps 200
+    python -m benchmarks.pcr.adam galaxy --rates 0.05 --logit-rates 0.06 --steps 200 800 --race 256 1024
 
 The first form tunes Adam. The second times it, and PCR's fit on that many random training windows. In place
 of "galaxy" (s = 1), a folder that holds weather.csv.gz runs Weather. The backbone is a least-squares DLinear.
@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from benchmarks.pcr_setup import Task, batches, least_squares_dlinear, record
+from benchmarks.pcr.tasks import Task, batches, least_squares_dlinear, record
 from dpr import PCR
 
 STEP_ROWS, VALIDATION_ROWS = 2048, 65_536

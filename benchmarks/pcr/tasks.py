@@ -15,7 +15,7 @@ from dpr.bench.machine import describe_machine
 from dpr.data.splits import split_rows
 from dpr.data.windows import Scaler, Windows
 
-RESULTS = Path(__file__).parent / "results" / "pcr.jsonl"
+RESULTS = Path(__file__).parents[1] / "results" / "pcr.jsonl"
 
 # File, look-back and horizon.
 SETS = {
