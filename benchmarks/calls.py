@@ -1,0 +1,69 @@
+"""Time each way to call the DPR op, against PyTorch's best compiled form.
+
+python -m benchmarks.calls > benchmarks/results/calls.json
+"""
+
+import json
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from dpr import DPR
+from dpr.bench.baselines import shifted_sums_form
+from dpr.bench.cases import Case, default_device
+from dpr.bench.machine import describe_machine
+from dpr.bench.timing import median_seconds
+from dpr_kernels import fused_dpr
+
+CASES = (Case(1, 12, 64), Case(32, 192, 512))
+BASELINE = "compiled PyTorch"
+Way = Callable[[Tensor], Tensor]
+
+
+def ways_in(layer: DPR) -> dict[str, Way]:
+    """Each computes the layer, from its own parameters."""
+    convs = {"conv_weights": list(layer.conv_weights), "conv_biases": list(layer.conv_biases)}
+    arguments = {**convs, **dict(layer.named_parameters(recurse=False)), "causal": False}
+
+    def op(x: Tensor) -> Tensor:
+        return fused_dpr(x, **arguments)  # type: ignore[arg-type]
+
+    def plain(x: Tensor) -> Tensor:
+        return shifted_sums_form(x=x, **arguments)
+
+    torch.compiler.reset()
+    ways: dict[str, Way] = {BASELINE: torch.compile(plain, fullgraph=True, dynamic=False)}
+    for name, way in (("fused_dpr", op), ("DPR", layer)):
+        ways[name] = way
+        ways[f"{name}, compiled"] = torch.compile(way, fullgraph=True, dynamic=False)
+        ways[f"{name}, compiled with dynamic shapes"] = torch.compile(way, fullgraph=True, dynamic=True)
+    return ways
+
+
+def measure(case: Case, device: torch.device) -> dict[str, dict[str, float]]:
+    torch.manual_seed(0)
+    layer = DPR(case.channels, case.patterns, case.kernels, gamma=10.0, device=device)
+    x = case.arguments(device)["x"]
+    ways, leaves, dy = ways_in(layer), [x, *layer.parameters()], torch.randn_like(x)
+
+    def forward(way: Way) -> Callable[[], Tensor]:
+        return lambda: way(x)
+
+    def both(way: Way) -> Callable[[], tuple[Tensor, ...]]:
+        return lambda: torch.autograd.grad(way(x), leaves, dy)
+
+    seconds = {}
+    for name, make in (("forward", forward), ("forward + backward", both)):
+        with torch.set_grad_enabled(make is both):
+            calls = {label: make(way) for label, way in ways.items()}
+            expected = calls[BASELINE]()
+            for call in calls.values():
+                torch.testing.assert_close(call(), expected, rtol=1e-3, atol=1e-2)
+            seconds[name] = median_seconds(calls, device, 2.0)
+    return seconds
+
+
+if __name__ == "__main__":
+    seconds = {str(case): measure(case, default_device()) for case in CASES}
+    print(json.dumps({"machine": describe_machine(), "seconds": seconds}, indent=1))
