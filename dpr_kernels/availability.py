@@ -31,11 +31,11 @@ def _cpu() -> Availability:
     if importlib.util.find_spec("dpr_kernels._cpu") is None:
         return Availability(False, "not built: reinstall with g++ or clang++ on the PATH")
     try:
-        native = importlib.import_module("dpr_kernels._cpu")
+        cpu = importlib.import_module("dpr_kernels.runtime.cpu")
     except ImportError as error:
         return Availability(False, f"its module does not load: {error}")
-    threading = "OpenMP" if native.has_openmp else "one thread, as it was built without OpenMP"
-    return Availability(True, f"{native.instruction_sets()[0]}, {threading}")
+    threading = "OpenMP" if cpu.kernels.has_openmp else "one thread, as it was built without OpenMP"
+    return Availability(True, f"{cpu.instruction_set}, {threading}")
 
 
 def _triton() -> Availability:

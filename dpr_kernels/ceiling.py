@@ -14,11 +14,11 @@ def cpu_peak_flops() -> float:
     """Measure the fp32 FLOP/s of a loop of nothing but multiply-adds, on torch's threads."""
     if not (status := availability("cpu")):
         raise RuntimeError(f"measuring the CPU's peak needs the 'cpu' back end: {status.detail}")
-    import dpr_kernels._cpu as kernels
+    from dpr_kernels.runtime import cpu
 
     def once() -> float:
         start = time.perf_counter()
-        flops = kernels.saturate(kernels.instruction_sets()[0], _ROUNDS, torch.get_num_threads())
+        flops = cpu.kernels.saturate(cpu.instruction_set, _ROUNDS, torch.get_num_threads())
         return flops / (time.perf_counter() - start)
 
     return max(once() for _ in range(_TRIES))

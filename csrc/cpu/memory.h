@@ -42,7 +42,7 @@ struct Span {
   uintptr_t start;
   Index bytes;
 
-  DPR_INLINE Span slice(Index i, Index slices) const { return {start + bytes * i / slices, bytes / slices}; }
+  DPR_INLINE Span piece(Index i, Index pieces) const { return {start + bytes * i / pieces, bytes / pieces}; }
 };
 
 // A large output is usually fresh from the OS, and faulting it in 4 KB at a time can take as long as the

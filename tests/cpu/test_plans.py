@@ -72,3 +72,12 @@ def test_a_large_projection(shape, threads, set_threads):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_a_sliced_call_reads_half_weights_in_place(dtype):
     assert_right(map_tensors(make_call(*LARGE["sliced"], 5, dtype), sliced), "cpu")
+
+
+@pytest.mark.parametrize("sequences", [32, 64])
+def test_the_workspace_of_few_tokens_is_bounded_on_64_threads(sequences):
+    from dpr_kernels.runtime import cpu
+
+    shape = sequences, 12, 4096, 1024, 8, (3, 7), False, 0  # as csrc/dpr/binding.h reads it
+    x_and_projection = sequences * 12 * 4096 + 1024 * 2 * 4096
+    assert cpu.kernels.workspace(cpu.instruction_set, shape, 64, True) < 10 * x_and_projection

@@ -34,7 +34,7 @@ class BackwardWorker {
         block_(arena.take((plan.max_seen() + 1) * kBlockPitch)),
         dz_(arena.take(plan.max_slots() * kBlockPitch)),
         dx_(arena.take(plan.tile_tokens * kBlockPitch)),
-        slice_(arena.take(plan.sliced ? plan.context * kBlockPitch : 0)) {}
+        weights_(arena.take(plan.sliced ? plan.context * kBlockPitch : 0)) {}
 
   void run(const Backward& call, const Weights& w, const Sums& sums, int part) const {
     const Params& grads = call.grads;
@@ -45,18 +45,16 @@ class BackwardWorker {
 
     for_each_tile(plan_, part, [&](const Tile& tile, bool new_gaps) {
       if (new_gaps) {
-        x_.clear_gaps(plan_, tile);
+        x_.clear_gaps(tile);
         tile.clear_gaps(dz_);
         slots_.fill(tile);
       }
       const Index seen = tile.seen.size(), context = plan_.context;
-      x_.fill(plan_, tile, call.x, {0, plan_.blocks()});
-      dy_.fill(plan_, tile, call.dy, {0, plan_.blocks()});
       read({floats(call.preact), tile.seen.begin * context, seen, context, context}, routing_.context,
            routing_.context_pitch);
       routing_.route<Pass::backward>(plan_, w, seen, dh_);
 
-      through_modulation(tile, w, sums, grads.basis.data ? blocks : Range{0, 0});
+      through_modulation(tile, blocks, w, sums, call);
       through_softmax(tile, w, sums, call.drouting);
       if (grads.centroids.data) {
         const Index first = tile.first_own_row();
@@ -73,21 +71,26 @@ class BackwardWorker {
   }
 
  private:
-  // Leaves dm @ basis.T in dpatterns_, and adds to the basis's gradient in the blocks `summed`.
-  void through_modulation(const Tile& tile, const Weights& w, const Sums& sums, Range summed) const {
+  // Stages x and dy, and leaves dm @ basis.T in dpatterns_. The part's own blocks go last, and so stay
+  // staged.
+  void through_modulation(const Tile& tile, Range own, const Weights& w, const Sums& sums,
+                          const Backward& call) const {
     const Index seen = tile.seen.size(), first = tile.first_own_row();
     const Index* offsets = slots_.from(0);
     const Panels products = routing_.clear_by_token(seen);
     float* dm = block_;
-    for (Index b = 0; b < plan_.blocks(); ++b) {
-      const Index width = plan_.block_width(b);
+    for (Index n = 0; n < plan_.blocks(); ++n) {
+      const Index b = (own.end + n) % plan_.blocks(), width = plan_.block_width(b);
+      x_.fill(plan_, tile, call.x, {b, b + 1});
+      dy_.fill(plan_, tile, call.dy, {b, b + 1});
+      const float *x_block = x_.block(b), *dy_block = dy_.block(b);
       for (Index t = 0; t < seen; ++t) {
-        const float *x = x_.block(b) + offsets[t], *dy = dy_.block(b) + offsets[t];
+        const float *x = x_block + offsets[t], *dy = dy_block + offsets[t];
         for (Index c = 0; c < width; c += kLanes) store(dm + t * kBlockPitch + c, load(x + c) * load(dy + c));
       }
       multiply_add(seen, plan_.patterns, width, {dm, kBlockPitch, 1}, w.basis_transposed.from(b * kBlock, 0),
                    products);
-      if (summed.holds(b)) {
+      if (call.grads.basis.data && own.holds(b)) {
         multiply_add(
             plan_.patterns, width, tile.own.size(), {routing_.weights + first, routing_.token_pitch, 1},
             Panels::row_major(dm + first * kBlockPitch, kBlockPitch), sums.basis.from(0, b * kBlock));
@@ -154,9 +157,9 @@ class BackwardWorker {
     for (int i = 0; i < plan_.products(); ++i) {
       const Index n = b * plan_.products() + i, products = plan_.blocks() * plan_.products();
       if (Sums::wants_projection(plan_, call.grads)) {
-        to_projection(tile, i, b, w, sums, call, next_x.slice(n, products), next_dy.slice(n, products));
+        to_projection(tile, i, b, w, sums, call, next_x.piece(n, products), next_dy.piece(n, products));
       }
-      through_convolution(tile, i, b, w, sums, call, dx.slice(n, products));
+      through_convolution(tile, i, b, w, sums, call, dx.piece(n, products));
     }
     const Index start = tile.own.begin * plan_.channels + b * kBlock;
     write(dx_, kBlockPitch, {{call.dx, plan_.dtype}, start, own, plan_.block_width(b), plan_.channels});
@@ -175,12 +178,13 @@ class BackwardWorker {
       auto add_product_to = [&](Panels dw) {
         multiply_add(rows, width, own, {dh_ + tile.first_own_row() * pitch + top, 1, pitch},
                      Panels::row_major(z, kBlockPitch), dw,
-                     prefetch_during(rows, width, own, next_x.slice(n, strips), next_dy.slice(n, strips)));
+                     prefetch_during(rows, width, own, next_x.piece(n, strips), next_dy.piece(n, strips)));
       };
       if (plan_.sliced) {
-        zero(slice_, rows * kBlockPitch);
-        add_product_to(Panels::row_major(slice_, kBlockPitch));
-        write(slice_, kBlockPitch, projection_view(plan_, call.grads.proj_weight, i, b).some_rows(top, rows));
+        zero(weights_, rows * kBlockPitch);
+        add_product_to(Panels::row_major(weights_, kBlockPitch));
+        write(weights_, kBlockPitch,
+              projection_view(plan_, call.grads.proj_weight, i, b).some_rows(top, rows));
       } else {
         add_product_to(sums.projection[i].from(top, b * kBlock));
       }
@@ -200,9 +204,9 @@ class BackwardWorker {
     }
     const bool wants_taps = Sums::wants_convolution(call.grads, i);
     if (!call.dx && !wants_taps) return;
-    if (plan_.sliced) read(projection_view(plan_, call.params.proj_weight, i, b), slice_, kBlockPitch);
+    if (plan_.sliced) read(projection_view(plan_, call.params.proj_weight, i, b), weights_, kBlockPitch);
     const Panels projection =
-        plan_.sliced ? Panels::row_major(slice_, kBlockPitch) : w.projection[i].from(0, channel);
+        plan_.sliced ? Panels::row_major(weights_, kBlockPitch) : w.projection[i].from(0, channel);
     form_dz(seen, width, dh, projection, ahead);
     if (wants_taps) {
       correlate(tile, width, plan_.branch[i], x_.block(b), dz_, block_, sums.convolution[i] + channel,
@@ -231,7 +235,7 @@ class BackwardWorker {
   float* block_;      // [token][kBlockPitch]: dm, later one branch's z, then its taps' gradient
   float* dz_;         // [slot][kBlockPitch]
   float* dx_;         // [own token][kBlockPitch]
-  float* slice_;      // [d_c][kBlockPitch]: in a sliced call, a block of W or of its gradient
+  float* weights_;    // [d_c][kBlockPitch]: in a sliced call, a block of W or of its gradient
 };
 
 struct BackwardSpace {

@@ -17,7 +17,7 @@ class ForwardWorker {
         slots_(plan, arena),
         routing_(plan, arena),
         block_(arena.take(plan.tile_tokens * kBlockPitch)),
-        slice_(arena.take(plan.sliced ? plan.tokens() * plan.context_pitch() : 0)) {}
+        partial_h_(arena.take(plan.sliced ? plan.tokens() * plan.context_pitch() : 0)) {}
 
   void run(const Forward& call, const Weights& w, int part) const {
     for_each_tile(plan_, part, [&](const Tile& tile, bool new_gaps) {
@@ -30,12 +30,12 @@ class ForwardWorker {
   void project_slice(const Forward& call, const Weights& w, int part) const {
     const Tile tile(plan_, plan_.tokens_of(part));
     stage(call, tile, true, part);
-    zero(slice_, plan_.tokens() * routing_.context_pitch);
+    zero(partial_h_, plan_.tokens() * routing_.context_pitch);
     const Range blocks = plan_.blocks_of(part);
     for (int i = 0; i < plan_.branches; ++i) {
       for (Index b = blocks.begin; b < blocks.end; ++b) {
         add_dots(plan_.tokens(), convolved(tile, w, i, b), kBlockPitch,
-                 projection_view(plan_, call.params.proj_weight, i, b), slice_, routing_.context_pitch);
+                 projection_view(plan_, call.params.proj_weight, i, b), partial_h_, routing_.context_pitch);
       }
     }
   }
@@ -45,7 +45,7 @@ class ForwardWorker {
                     int part) const {
     start_from_bias(plan_.tokens(), w);
     for (int other = 0; other < plan_.parts; ++other) {
-      add(routing_.context, all[other].slice_, plan_.tokens() * routing_.context_pitch);
+      add(routing_.context, all[other].partial_h_, plan_.tokens() * routing_.context_pitch);
     }
     finish(call, Tile(plan_, plan_.tokens_of(part)), w, part);
   }
@@ -53,7 +53,7 @@ class ForwardWorker {
  private:
   void stage(const Forward& call, const Tile& tile, bool new_gaps, int part) const {
     if (new_gaps) {
-      x_.clear_gaps(plan_, tile);
+      x_.clear_gaps(tile);
       slots_.fill(tile);
     }
     x_.fill(plan_, tile, call.x, plan_.blocks_of(part));
@@ -78,7 +78,7 @@ class ForwardWorker {
       const Index b = n / plan_.products(), i = n % plan_.products(), width = plan_.block_width(b);
       const float* z = plan_.folds() ? x_.block(b) : convolved(tile, w, i, b);
       const Prefetcher ahead =
-          prefetch_during(tokens, plan_.context, width, y.slice(n, products), next_x.slice(n, products));
+          prefetch_during(tokens, plan_.context, width, y.piece(n, products), next_x.piece(n, products));
       multiply_add(tokens, plan_.context, width, {z, kBlockPitch, 1}, w.projection[i].from(b * kBlock, 0), h,
                    ahead);
     }
@@ -119,8 +119,8 @@ class ForwardWorker {
   Staged x_;
   Slots slots_;
   Routing routing_;
-  float* block_;  // [token][kBlockPitch]: one branch's z, later y on its way to another dtype
-  float* slice_;  // [token][context_pitch]: what this part's channels add to h
+  float* block_;      // [token][kBlockPitch]: one branch's z, later y on its way to another dtype
+  float* partial_h_;  // [token][context_pitch]: what this part's channels add to h
 };
 
 struct ForwardSpace {

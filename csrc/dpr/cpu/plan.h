@@ -50,21 +50,11 @@ struct Plan : Shape {
       branch[i] = {left(i) - before, before + 1 + after, before};
       reach = max_of(reach, max_of(before, after));
     }
-    const Index work = tokens() * channels * (Index{branches} * context + patterns);
-    parts = int(max_of<Index>(1, min_of<Index>(threads, min_of(work / kWorkPerPart, tokens() / kTileRows))));
-    sliced = shares_weights() && tokens() <= (is_forward() ? kSlicedForward : kSlicedBackward) &&
-             parts <= blocks();
-    if (sliced) {
-      parts = int(min_of<Index>(threads, blocks()));
-      tile_tokens = tokens();
-      return;
-    }
-    parts *= int(ceil_div(tokens(), parts * kTokensPerPart));
-    // Long tiles where the weights outgrow L2, and for wide convolutions, to keep the halo a small share.
-    const Index wanted = max_of(shares_weights() ? 2 * kTileTokens : kTileTokens, 8 * reach);
-    // Of even length, as a short last tile would stream all the weights for little work.
-    const Index each = ceil_div<Index>(tokens(), parts), even = ceil_div(each, ceil_div(each, wanted));
-    tile_tokens = min_of(each, round_up(even, kTileRows));
+    parts = parts_by_tokens(threads);
+    const bool few_tokens = tokens() <= (is_forward() ? kSlicedForward : kSlicedBackward);
+    sliced = shares_weights() && few_tokens && blocks() >= parts;  // unless that would idle more threads
+    if (sliced) parts = int(min_of<Index>(threads, blocks()));
+    tile_tokens = sliced ? tokens() : even_tile();
   }
 
   bool is_forward() const { return pass == Pass::forward; }
@@ -73,7 +63,7 @@ struct Plan : Shape {
   bool folds() const { return reach == 0 && !sliced; }          // see folding.h
   Range tokens_of(int part) const { return sliced ? Range{0, tokens()} : share(tokens(), part, parts); }
   Range blocks_of(int part) const { return sliced ? share(blocks(), part, parts) : Range{0, blocks()}; }
-  // Backward reads dh by columns, which without padding could fall into a few cache sets.
+  // Backward reads dh by columns, and rows a multiple of 1 KB apart would share a few cache sets.
   Index context_pitch() const {
     return is_forward() || context % 256 ? whole_vectors(context) : pitch_for(context);
   }
@@ -81,7 +71,26 @@ struct Plan : Shape {
   Index blocks() const { return ceil_div<Index>(channels, kBlock); }
   Index block_width(Index block) const { return min_of(kBlock, channels - block * kBlock); }
   Index max_seen() const { return tile_tokens + 2 * reach; }
+  // A gap before the first sequence, and one after each: the whole ones, and a piece at either end.
   Index max_slots() const { return max_seen() + (max_seen() / length + 3) * reach; }
+
+ private:
+  int parts_by_tokens(int threads) const {
+    const Index work = tokens() * channels * (Index{branches} * context + patterns);
+    // Backward, each part has its own copy of the projection's gradient, which its tokens must pay for.
+    const Index fewest = shares_weights() && !is_forward() ? kTileTokens : kTileRows;
+    const Index busy =
+        max_of<Index>(1, min_of<Index>(threads, min_of(work / kWorkPerPart, tokens() / fewest)));
+    return int(busy * ceil_div(tokens(), busy * kTokensPerPart));
+  }
+
+  Index even_tile() const {
+    // Long tiles where the weights outgrow L2, and for wide convolutions, to keep the halo a small share.
+    const Index wanted = max_of(shares_weights() ? 2 * kTileTokens : kTileTokens, 8 * reach);
+    // All alike, as a short last tile would stream all the weights for little work.
+    const Index each = ceil_div<Index>(tokens(), parts);
+    return min_of(each, round_up(ceil_div(each, ceil_div(each, wanted)), kTileRows));
+  }
 };
 
 // Room for one T a part, or for one that all share. T(plan, arena) lays out its buffers.

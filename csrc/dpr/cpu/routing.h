@@ -34,7 +34,7 @@ struct Routing {
 
   Index context_size(const Plan& plan) const { return plan.max_seen() * context_pitch + kBundleFloats; }
 
-  // Only for the padding's sake: h is read and written in whole vectors.
+  // Padding past a row's last vector is never written, but `activate` and `measure` run over it.
   void clear_context(const Plan& plan) const {
     if (context_pitch > whole_vectors(plan.context)) zero(context, context_size(plan));
   }

@@ -8,14 +8,14 @@ namespace dpr::DPR_ISA {
 
 // One part's sums, laid out as the backward pass's Weights are.
 struct Sums {
-  Panels projection[kMaxBranches];   // [d_c, d]; not in a sliced call
-  float* small;                      // the rest follow one another from here on
-  float* convolution[kMaxBranches];  // [taps + 1][channel_pitch]; the last row is the bias's
-  Panels basis;                      // before the factor gamma
-  float* proj_bias;                  // from here on, the parts of a sliced call all hold the same
-  float* centroids;                  // with respect to the normalised centroids
-  float* tau;                        // a vector of partial sums
-  float* gamma;                      // likewise
+  Panels projection[kMaxBranches]{};  // [d_c, d]; not in a sliced call
+  float* small;                       // the rest follow one another from here on
+  float* convolution[kMaxBranches];   // [taps + 1][channel_pitch]; the last row is the bias's
+  Panels basis;                       // before the factor gamma
+  float* proj_bias;                   // from here on, the parts of a sliced call all hold the same
+  float* centroids;                   // with respect to the normalised centroids
+  float* tau;                         // a vector of partial sums
+  float* gamma;                       // likewise
   float* end;
 
   Sums(const Plan& plan, Arena& arena) {

@@ -95,12 +95,15 @@ inline Span next_span(const Plan& plan, const Tile& tile, const Strided& input) 
 }
 
 // The tokens that a tile sees of an [N, L, d] input, as [channel block][slot][kBlockPitch].
+// It has room for one part's blocks; in a sliced call the others pass through the same room.
 class Staged {
  public:
   Staged(const Plan& plan, Arena& arena)
-      : block_size_(plan.max_slots() * kBlockPitch), data_(arena.take(plan.blocks() * block_size_)) {}
+      : held_(plan.sliced ? ceil_div<Index>(plan.blocks(), plan.parts) : plan.blocks()),
+        block_size_(plan.max_slots() * kBlockPitch),
+        data_(arena.take(held_ * block_size_)) {}
 
-  float* block(Index block) const { return data_ + block * block_size_; }
+  float* block(Index block) const { return data_ + (block < held_ ? block : block % held_) * block_size_; }
 
   void fill(const Plan& plan, const Tile& tile, const Strided& from, Range blocks) const {
     const Array array{const_cast<void*>(from.data), plan.dtype};
@@ -114,12 +117,12 @@ class Staged {
     });
   }
 
-  void clear_gaps(const Plan& plan, const Tile& tile) const {
-    for (Index b = 0; b < plan.blocks(); ++b) tile.clear_gaps(block(b));
+  void clear_gaps(const Tile& tile) const {
+    for (Index b = 0; b < held_; ++b) tile.clear_gaps(block(b));
   }
 
  private:
-  Index block_size_;
+  Index held_, block_size_;
   float* data_;
 };
 

@@ -60,17 +60,17 @@ DPR_INLINE float inverse_norm(float norm) { return 1.0f / max_of(norm, kNormEps)
 
 struct Weights {
   Index channel_pitch, context_pitch;
-  float* taps[kMaxBranches];        // [taps][channel_pitch]
-  float* conv_bias[kMaxBranches];   // [d]
-  Panels projection[kMaxBranches];  // forward [d, d_c], backward [d_c, d]; not in a sliced call
-  Panels folded;                    // likewise, in a call that folds
-  float* proj_bias;                 // [d_c]
-  float* centroid_norms;            // [K]
-  float* centroids;                 // [K][context_pitch], normalised
-  Panels centroids_transposed;      // [d_c, K], normalised
-  Panels scaled_basis;              // [K, d], times gamma
-  Panels basis_transposed;          // [d, K], backward only
-  float* scalars;                   // tau, gamma
+  float* taps[kMaxBranches];          // [taps][channel_pitch]
+  float* conv_bias[kMaxBranches];     // [d]
+  Panels projection[kMaxBranches]{};  // forward [d, d_c], backward [d_c, d]; not in a sliced call
+  Panels folded{};                    // likewise, in a call that folds
+  float* proj_bias;                   // [d_c]
+  float* centroid_norms;              // [K]
+  float* centroids;                   // [K][context_pitch], normalised
+  Panels centroids_transposed;        // [d_c, K], normalised
+  Panels scaled_basis;                // [K, d], times gamma
+  Panels basis_transposed{};          // [d, K], backward only
+  float* scalars;                     // tau, gamma
 
   Weights(const Plan& plan, Arena& arena)
       : channel_pitch(pitch_for(plan.channels)), context_pitch(plan.context_pitch()) {
@@ -89,7 +89,7 @@ struct Weights {
     centroids = arena.take(plan.patterns * context_pitch);
     centroids_transposed = take_panels(arena, plan.context, plan.patterns);
     scaled_basis = take_panels(arena, plan.patterns, plan.channels);
-    basis_transposed = take_panels(arena, plan.channels, plan.patterns);
+    if (!plan.is_forward()) basis_transposed = take_panels(arena, plan.channels, plan.patterns);
     scalars = arena.take(2);
   }
 
