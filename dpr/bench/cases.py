@@ -37,9 +37,12 @@ class Case:
         return max(16, self.channels // 4)
 
     def flops(self, backward: bool) -> int:
-        """Of the convolutions and products alone. Each gradient costs one more; recomputing earns nothing."""
+        """The fewest that the convolutions and products need. Recomputing earns nothing."""
         d, k, context = self.channels, self.patterns, self.context
-        forward = 2 * (d * sum(self.kernels) + len(self.kernels) * d * context + context * k + k * d + d)
+        taps = sum(min(width, self.length) for width in self.kernels)  # the others meet padding
+        # Branches that see no neighbours fold into one projection.
+        perceive = d * context if taps == len(self.kernels) else d * (taps + len(self.kernels) * context)
+        forward = 2 * (perceive + context * k + k * d + d)
         return self.tokens * forward * (1 if not backward else 2 if self.frozen else 3)
 
     def bytes_moved(self, backward: bool) -> int:

@@ -66,6 +66,14 @@ def _autocasting(op: Op, x: Tensor) -> Op:
     return op if x.dtype is torch.float32 else autocast(x.dtype, x.device)(op)  # type: ignore[operator]
 
 
+def forget_compiled() -> None:
+    torch.compiler.reset()  # past eight shapes, a function would silently run uncompiled
+    # Inductor writes both into its code, but its disk cache does not always tell them apart.
+    torch.compiler.config.cache_key_tag = (
+        f"{torch.get_num_threads()} {torch.backends.cpu.get_cpu_capability()}"
+    )
+
+
 def _multiplies_natively(x: Tensor) -> bool:
     """Without instructions for a half type, PyTorch's products take several times as long as in fp32."""
     if not x.is_cpu or x.dtype is torch.float32:
@@ -86,10 +94,12 @@ def _contenders(arguments: dict[str, Any], names: Sequence[str], compiled: bool)
         return _autocasting(finish(form), x) if _multiplies_natively(x) else finish(in_float32(form))
 
     yield "eager, Conv1d", prepared(conv1d_form)
-    if compiled:
-        torch.compiler.reset()  # past eight shapes, a function would silently run uncompiled
-        for name, form in FORMS.items():
-            yield f"compiled, {name}", prepared(form, torch.compile(fullgraph=True, dynamic=False))
+    if not compiled:
+        yield "eager, shifted sums", prepared(FORMS["shifted sums"])
+        return
+    forget_compiled()
+    for name, form in FORMS.items():
+        yield f"compiled, {name}", prepared(form, torch.compile(fullgraph=True, dynamic=False))
 
 
 def _is_fused(label: str) -> bool:
@@ -101,12 +111,15 @@ def checked_contenders(
 ) -> tuple[dict[str, Op], dict[str, float]]:
     """The contenders by label, and each one's worst error. Raises if one is wrong."""
     ops, exact = dict(_contenders(arguments, names, compiled)), exact_results(arguments)
-    # PyTorch's forms need only show that they compute the same op; cuDNN, for one, rounds fp32 to TF32.
-    tolerances = {True: TOLERANCES[arguments["x"].dtype], False: TOLERANCES[torch.bfloat16]}
-    return ops, {
-        label: judge(label, errors(op, arguments, exact), tolerances[_is_fused(label)])
-        for label, op in ops.items()
-    }
+    dtype, worst = arguments["x"].dtype, {}
+    for label, op in ops.items():
+        found = errors(op, arguments, exact)
+        # PyTorch's forms need only show that they compute the same op: cuDNN rounds fp32 to TF32, and under
+        # autocast their sums for the parameters' gradients can overflow.
+        if not _is_fused(label) and dtype is not torch.float32:
+            found = {name: found[name] for name in ("y", "grad x")}
+        worst[label] = judge(label, found, TOLERANCES[dtype if _is_fused(label) else torch.bfloat16])
+    return ops, worst
 
 
 def timed_call(op: Op, arguments: dict[str, Any], backward: bool) -> Callable[[], object]:

@@ -18,7 +18,8 @@ def describe_machine() -> dict[str, str]:
     facts["torch"] = str(torch.__version__)
     facts["python"] = platform.python_version()
     facts["system"] = f"{platform.system()} {platform.machine()}"
-    facts["cpu"] = f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads"
+    name, vectors = torch.cpu.get_capabilities()["cpu_name"], torch.backends.cpu.get_cpu_capability()
+    facts["cpu"] = f"{name}, {vectors}, {torch.get_num_threads()} threads"
     facts["gpu"] = "none"
     if torch.cuda.is_available():
         major, minor = torch.cuda.get_device_capability()

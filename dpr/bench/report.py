@@ -24,11 +24,13 @@ def sweep_lines(result: Result, first: bool) -> str:
     return "\n".join([*_header() * first, title, *(_cells(row) for row in result.rows if row.fused)])
 
 
-def sweep_summary(summary: dict[str, dict[str, float]]) -> str:
+def sweep_summary(summary: dict[str, dict[str, dict[str, float]]]) -> str:
     lines = []
     for label, figures in summary.items():
         lines += ["", f"{label} over PyTorch's best, both passes:"]
-        lines += [f"{gain:8.2f}x  {name}" for name, gain in figures.items()]
+        lines += [
+            f"{figure['gain']:8.2f}x  {name} (n = {figure['cases']})" for name, figure in figures.items()
+        ]
     return "\n".join(lines)
 
 

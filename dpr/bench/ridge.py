@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from dpr.bench import ridge_baselines as baselines
-from dpr.bench.compare import Op, Result, race
+from dpr.bench.compare import Op, Result, forget_compiled, race
 from dpr.bench.verify import as_double, judge, relative_error, results
 from dpr_kernels import ridge_backend_for, sparse_ridge_solve
 
@@ -80,7 +80,7 @@ def checked_contenders(
         "eager, elimination": functools.partial(baselines.search, baselines.by_elimination, supports),
     }
     if compiled:  # the other form's time is LAPACK's, which compiling leaves alone
-        torch.compiler.reset()
+        forget_compiled()
         search = torch.compile(baselines.search, fullgraph=True, dynamic=False)
         searches["compiled, elimination"] = functools.partial(search, baselines.by_elimination, supports)
     ops |= {label: functools.partial(baselines.solve_with, search) for label, search in searches.items()}

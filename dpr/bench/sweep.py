@@ -11,7 +11,7 @@ import torch
 
 from dpr.bench import compare, draws, ridge
 from dpr.bench.cases import Case, half_dtype
-from dpr.bench.compare import PASSES, Ceiling, Result
+from dpr.bench.compare import PASSES, Ceiling, Result, Row
 from dpr.bench.timing import median_seconds
 from dpr_kernels import backend_for, fused_dpr, ridge_backend_for
 
@@ -31,12 +31,12 @@ def _threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _takes(choose: Callable[..., str], arguments: dict[str, Any], backend: str) -> bool:
+def _refusal(choose: Callable[..., str], one: Any, device: torch.device, backend: str) -> RuntimeError | None:
     try:
-        choose(**arguments, backend=backend)
-    except RuntimeError:
-        return False
-    return True
+        choose(**one.arguments(device), backend=backend)
+    except RuntimeError as refusal:
+        return refusal
+    return None
 
 
 def _at_peak(case: Case, result: Result, ceiling: Ceiling) -> dict[str, float]:
@@ -53,15 +53,17 @@ def _at_peak(case: Case, result: Result, ceiling: Ceiling) -> dict[str, float]:
     lost = [1e3 * max(0, t - least) for t in median_seconds(products, z.device, _SECONDS / 4).values()]
     row = result.rows[0]
     return {
-        name: row.speed_up[name] - sum(lost[:count]) / row.milliseconds[name]
+        # Noise apart, what is left cannot be less than the products at the peak.
+        name: max(row.speed_up[name] * row.milliseconds[name] - sum(lost[:count]), 1e3 * count * least)
+        / row.milliseconds[name]
         for name, count in zip(PASSES, (1, 2 if case.frozen else 3), strict=True)
     }
 
 
-def _scaling(arguments: dict[str, Any]) -> dict[str, float]:
+def _scaling(arguments: dict[str, Any], backend: str) -> dict[str, float]:
     gains = {}
     for backward, name in zip((False, True), PASSES, strict=True):
-        call = compare.timed_call(fused_dpr, arguments, backward)
+        call = compare.timed_call(functools.partial(fused_dpr, backend=backend), arguments, backward)
         with torch.set_grad_enabled(backward):
             times = median_seconds({"one": _threads(1)(call), "all": call}, torch.device("cpu"), _SECONDS)
         gains[name] = times["one"] / times["all"]
@@ -74,7 +76,7 @@ def _measure_dpr(case: Case, device: torch.device, names: Sequence[str], compile
     if device.type == "cpu" and ceiling and case.dtype == "float32":
         result.probes[_AT_PEAK] = _at_peak(case, result, ceiling)
     if device.type == "cpu" and case.bytes >= _LARGE_BYTES and torch.get_num_threads() > 1:
-        result.probes[_SCALING] = _scaling(case.arguments(device))
+        result.probes[_SCALING] = _scaling(case.arguments(device), names[0])
     return result
 
 
@@ -84,44 +86,60 @@ def sweep(
     """A third of the cases run on one thread. A back end sits out those that are past its limits."""
     cases: Sequence[Any]
     if op == "ridge":
-        cases, choose = draws.ridge_cases(seed, count), ridge_backend_for
+        cases, choose, batch = draws.ridge_cases(seed, count), ridge_backend_for, "problems"
         measure: Callable[..., Result] = functools.partial(ridge.measure, seconds=_SECONDS)
     else:
-        half = half_dtype(device) if device.type == "cuda" else torch.bfloat16
-        cases, choose = draws.dpr_cases(seed, count, str(half).removeprefix("torch.")), backend_for
-        measure = _measure_dpr
-    for case, alone in zip(cases, draws.Draws(f"threads {seed}", count).one_in(3), strict=True):
-        arguments = dataclasses.replace(case, **{dataclasses.fields(case)[0].name: 1}).arguments(device)
-        willing = [name for name in names if _takes(choose, arguments, name)] or ["auto"]
-        with _threads(1 if alone and device.type == "cpu" else torch.get_num_threads()):
-            yield measure(case, device, willing, compiled)
+        half = str(half_dtype(device) if device.type == "cuda" else torch.bfloat16).removeprefix("torch.")
+        cases, choose, batch, measure = (
+            draws.dpr_cases(seed, count, half),
+            backend_for,
+            "sequences",
+            _measure_dpr,
+        )
+    ones = [dataclasses.replace(case, **{batch: 1}) for case in cases]
+    refusals = {name: [_refusal(choose, one, device, name) for one in ones] for name in names}
+    for reasons in refusals.values():
+        if all(reasons):
+            raise reasons[0]  # type: ignore[misc]
+    for i, alone in enumerate(draws.Draws(f"threads {seed}", count).one_in(3)):
+        if willing := [name for name in names if not refusals[name][i]]:
+            with _threads(1 if alone and device.type == "cpu" else torch.get_num_threads()):
+                yield measure(cases[i], device, willing, compiled)
 
 
-def summarise(results: Sequence[Result]) -> dict[str, dict[str, float]]:
+def _figures(taken: list[tuple[Result, Row]]) -> dict[str, dict[str, float]]:
+    every = [row.speed_up for _, row in taken]
+    single = [(r.case, row) for r, row in taken if isinstance(r.case, Case) and r.case.dtype == "float32"]
+    at_peak, scaling = (
+        [r.probes[name] for r, row in taken if name in r.probes and row is r.rows[0]]
+        for name in (_AT_PEAK, _SCALING)
+    )
+    mean, large = statistics.geometric_mean, f"{_SCALING}, from {_LARGE_BYTES >> 20} MB"
+    figures: list[tuple[str, Callable[[list[float]], float], list[dict[str, float]]]] = [
+        ("geometric mean", mean, every),
+        ("geometric mean, fp32", mean, [row.speed_up for _, row in single]),
+        (f"geometric mean, fp32, {_AT_PEAK}", mean, at_peak),
+        (
+            f"worst fp32 case of {_FEW_TOKENS} tokens or more",
+            min,
+            [row.speed_up for case, row in single if case.tokens >= _FEW_TOKENS],
+        ),
+        ("worst case", min, every),
+        (f"{large}: geometric mean", mean, scaling),
+        (f"{large}: worst", min, scaling),
+    ]
+    return {
+        name: {"gain": combine([gain for each in gains for gain in each.values()]), "cases": len(gains)}
+        for name, combine, gains in figures
+        if gains
+    }
+
+
+def summarise(results: Sequence[Result]) -> dict[str, dict[str, dict[str, float]]]:
     """For each back end, speed-ups over both passes of the cases that it took."""
-    summary = {}
-    for label in dict.fromkeys(row.contender for result in results for row in result.rows if row.fused):
-        taken = [(result, row) for result in results for row in result.rows if row.contender == label]
-        every = [row.speed_up for _, row in taken]
-        single = [(r, row) for r, row in taken if isinstance(r.case, Case) and r.case.dtype == "float32"]
-        tokens = [row.speed_up for r, row in single if r.case.tokens >= _FEW_TOKENS]
-
-        def probes(name: str, taken: list = taken) -> list[dict[str, float]]:
-            return [r.probes[name] for r, row in taken if name in r.probes and row is r.rows[0]]
-
-        mean = statistics.geometric_mean
-        figures: list[tuple[str, Callable[[list[float]], float], list[dict[str, float]]]] = [
-            ("geometric mean", mean, every),
-            ("geometric mean, fp32", mean, [row.speed_up for _, row in single]),
-            (f"geometric mean, fp32, {_AT_PEAK}", mean, probes(_AT_PEAK)),
-            (f"worst fp32 case of {_FEW_TOKENS} tokens or more", min, tokens),
-            ("worst case", min, every),
-            (f"{_SCALING}, from {_LARGE_BYTES >> 20} MB: geometric mean", mean, probes(_SCALING)),
-            (f"{_SCALING}, from {_LARGE_BYTES >> 20} MB: worst", min, probes(_SCALING)),
-        ]
-        summary[label] = {
-            name: combine([gain for by_pass in gains for gain in by_pass.values()])
-            for name, combine, gains in figures
-            if gains
-        }
-    return summary
+    taken: dict[str, list[tuple[Result, Row]]] = {}
+    for result in results:
+        for row in result.rows:
+            if row.fused:
+                taken.setdefault(row.contender, []).append((result, row))
+    return {label: _figures(rows) for label, rows in taken.items()}

@@ -59,7 +59,9 @@ def errors(
     """The relative L2 error of y and of each gradient."""
     exact = exact or exact_results(arguments)
     actual = results(op, arguments, _incoming(exact["y"]))
-    return {name: relative_error(value, exact[name]) for name, value in actual.items()}
+    found = {name: relative_error(value, exact[name]) for name, value in actual.items()}
+    with torch.no_grad():  # which may be other code
+        return found | {"y without gradients": relative_error(op(**arguments), exact["y"])}
 
 
 def judge(label: str, found: dict[str, float], tolerances: tuple[float, float]) -> float:

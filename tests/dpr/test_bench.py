@@ -53,6 +53,13 @@ def test_a_wrong_kernel_is_not_timed(monkeypatch, capsys, factor):
     assert "fused_dpr (cpu) is wrong: grad centroids" in capsys.readouterr().err
 
 
+def test_a_baseline_is_not_judged_on_its_half_precision_sums(monkeypatch):
+    monkeypatch.setattr(compare, "_multiplies_natively", lambda x: True)
+    arguments = Case(17, 6, 17, (8, 11), 6, "bfloat16").arguments(CPU)
+    ops, worst = compare.checked_contenders(arguments, ["auto"], compiled=False)
+    assert worst["eager, Conv1d"] < 5e-2 < max(verify.errors(ops["eager, Conv1d"], arguments).values())
+
+
 def test_contenders_take_turns():
     order = []
     timing.median_seconds({name: lambda name=name: order.append(name) for name in "ab"}, CPU, 0)
@@ -75,7 +82,11 @@ def test_speed_up_is_over_the_best_of_pytorchs_forms(scripted_times, monkeypatch
 
 
 def test_flops_of_the_headline_token():
-    assert Case(1, 1, 256).flops(backward=False) == 2 * (2560 + 32768 + 512 + 2048 + 256)
+    assert Case(1, 12, 256).flops(backward=False) == 12 * 2 * (2560 + 32768 + 512 + 2048 + 256)
+
+
+def test_work_that_folds_away_earns_no_flops():
+    assert Case(1, 1, 256).flops(backward=False) == 2 * (16384 + 512 + 2048 + 256)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -85,7 +96,7 @@ def test_json_holds_the_users_case(scripted_times, capsys, dtype):
     report = json.loads(capsys.readouterr().out)
     (result,) = report["results"]
     assert list(result["case"].values()) == [3, 9, 64, [2, 5], 3, dtype, True, True, True]
-    fused, eager = result["rows"]
+    fused, eager, _ = result["rows"]
     assert fused["contender"] == "fused_dpr (cpu)"
     assert fused["saved_for_backward"] == (0.25 if dtype == "float32" else 0.5) < eager["saved_for_backward"]
     assert report["machine"]["torch"] == torch.__version__
@@ -95,7 +106,7 @@ def test_the_table(scripted_times, capsys):
     assert main(SMALL) == 0
     lines = capsys.readouterr().out.splitlines()
     assert lines[0].startswith("3 x 9 x 64, kernels (3, 7)")
-    assert lines[3].split()[:4] == ["fused_dpr", "(cpu)", "1.000", "4.00x"]
+    assert lines[3].split()[:4] == ["fused_dpr", "(cpu)", "1.000", "3.00x"]
 
 
 @pytest.mark.parametrize(

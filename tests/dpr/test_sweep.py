@@ -60,7 +60,9 @@ def test_the_summary():
         result(Case(1, 63, 16), (1, 1)),
         result(Case(8, 8, 16, dtype="bfloat16"), (0.5, 8)),
     ]
-    assert sweep.summarise(results)["fused"] == pytest.approx(
+    figures = sweep.summarise(results)["fused"]
+    assert [figure["cases"] for figure in figures.values()] == [3, 2, 1, 3]
+    assert {name: figure["gain"] for name, figure in figures.items()} == pytest.approx(
         {
             "geometric mean": 2,
             "geometric mean, fp32": 2,
@@ -75,8 +77,8 @@ def test_the_time_that_pytorchs_products_lose_is_taken_from_the_gain(monkeypatch
     monkeypatch.setattr(sweep, "median_seconds", lambda calls, *_: dict.fromkeys(calls, 1.5e-3))
     case = Case(2, 5, 16, frozen=frozen)
     a_product_a_millisecond = compare.Ceiling("peak", "FLOP/s", 2 * 10 * 32 * 16 * 1e3)
-    gains = sweep._at_peak(case, result(case, (3, 3)), a_product_a_millisecond)
-    assert list(gains.values()) == pytest.approx([2.5, 3 - 0.5 * products])
+    gains = sweep._at_peak(case, result(case, (3, 5)), a_product_a_millisecond)
+    assert list(gains.values()) == pytest.approx([2.5, 5 - 0.5 * products])
 
 
 @pytest.fixture
@@ -103,12 +105,21 @@ def test_a_sweep_as_json(tiny_sweep, set_threads, capsys, op):
     assert sorted(each["threads"] for each in report["results"]) == [1, 2, 2]
     assert torch.get_num_threads() == 2
     (summary,) = report["summary"].values()
-    assert (report["seed"], summary["geometric mean"]) == (5, pytest.approx(2))
+    assert (report["seed"], summary["geometric mean"]["gain"]) == (5, pytest.approx(2))
 
 
-def test_a_back_end_sits_out_the_cases_that_it_refuses(tiny_sweep, capsys):
-    assert main([*SWEEP, "3", "--backend", "cuda", "--backend", "cpu"]) == 0
+def test_a_back_end_sits_out_the_cases_that_it_refuses(tiny_sweep, monkeypatch, capsys):
+    def choose(x, backend, **_):
+        if x.dtype is torch.bfloat16:
+            raise RuntimeError("refused")
+
+    monkeypatch.setattr(sweep, "backend_for", choose)
+    assert main([*SWEEP, "3"]) == 0
     table = capsys.readouterr().out
-    assert table.count("fused_dpr (cpu)") == 4
-    assert "2.00x  geometric mean" in table
-    assert "cuda" not in table
+    assert "2.00x  geometric mean (n = 2)" in table
+    assert "bfloat16" not in table
+
+
+def test_a_back_end_that_takes_no_case_says_why(tiny_sweep, capsys):
+    assert main([*SWEEP, "3", "--backend", "cuda"]) == 1
+    assert "cuda" in capsys.readouterr().err
