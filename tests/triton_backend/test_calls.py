@@ -1,12 +1,15 @@
 """What the contract suite cannot know of the Triton back end: its tiles, limits, workspaces and launches."""
 
 import importlib
+import re
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
+from csrc.build import CSRC
 from dpr_kernels import fused_dpr
 from dpr_kernels.choice import load
 from dpr_kernels.dpr.operands import Params, Sizes
@@ -83,6 +86,16 @@ def test_accuracy_with_the_digits_of_tensor_cores(package, monkeypatch, dtype):
         monkeypatch.setattr(package, "refusal", lambda *_: None)  # of bf16
     call = make_call((6, 12, 40), (2, 3), 24, dtype=dtype, param_dtype=torch.float32, device=DEVICE)
     assert_right(call, "triton")
+
+
+def test_gelu_has_the_fit_of_the_native_kernels(package):
+    def constants(path):
+        """The scale of |h|, each coefficient with its sign, and the slope's factor."""
+        return re.findall(r"[-+=] (?:\d\.\d+e-\d+|0\.3\d*)(?=f?(?: \*|;|\n))", path.read_text())
+
+    native = constants(CSRC / "common/gelu.h")
+    assert len(native) == 10
+    assert constants(Path(package.routing.__file__)) == native
 
 
 def test_norms_below_the_eps_match_normalize():
