@@ -36,6 +36,20 @@ class Options(Protocol):
     @property
     def stages(self) -> int: ...
 
+    @property
+    def wgmma(self) -> bool: ...
+
+
+def _lowering(options: Options) -> str:
+    """The architecture whose instructions Triton picks. It still assembles them for the GPU at hand.
+
+    Triton 3.6 to 3.8 can miscompile, or crash on, chained products with the instructions of sm_90 and sm_100.
+    Those of sm_80 run on every later GPU. docs/triton.md has the reports.
+    """
+    if options.wgmma and not INTERPRETED and triton.runtime.driver.active.get_current_target().arch == 90:
+        return "sm90"
+    return "sm80"
+
 
 class Launcher:
     """Launches on the current device and stream, for calls that Triton would specialise alike."""
@@ -54,8 +68,8 @@ class Launcher:
                 *arguments,
                 num_warps=options.warps,
                 num_stages=options.stages,
-                maxnreg=255,  # left to choose, ptxas spills a little to reach a round number
-                enable_fp_fusion=True,
+                enable_fp_fusion=True,  # no longer the default in Triton 3.9
+                arch=_lowering(options),
             )
 
 

@@ -48,6 +48,7 @@ def describe(kernel):
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
         "products": sorted(set(re.findall(r"mma\S*\.f32\.(bf16|tf32)", ptx))),
+        "instructions": sorted(set(re.findall(r"\s(mma|wgmma|tcgen05)\.", ptx))),
         "precisions": sorted(set(re.findall(r"inputPrecision = (\w+)", kernel.asm["ttir"]))),
         "dots": kernel.asm["ttir"].count("tt.dot "),
         "dots_from_zero": len(re.findall(r"tt\.dot \S+ \S+ %cst", kernel.asm["ttir"])),

@@ -10,7 +10,7 @@ import pytest
 
 KERNELS = ["forward_kernel", "routing_kernel", "correlation_kernel", "dx_kernel"]
 # Shared memory for one block, from the CUDA programming guide. sm_89 has sm_86's code and limit.
-SHARED_LIMIT = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}
+SHARED_LIMIT = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 LARGEST = {"shape": (2, 3, 4096), "context": 1024, "patterns": 64, "widths": (32, 8, 8, 7)}
 # One token, and sizes that are and are not multiples of 16: Triton's three classes of integer.
 BATCHES = [(1, 1), (1, 16), (16, 1), (7, 13), (32, 48)]
@@ -23,7 +23,7 @@ WHOLE_CALLS = {f"bf16 on sm_{arch}": {"arch": arch} for arch in SHARED_LIMIT} | 
 SMALL = {"arch": 90, "widths": (2,), "context": 16, "biases": False, "routing": True}
 OTHER_CALLS = {
     "tf32": SMALL | {"shape": (3, 5, 16), "dtype": "float32", "tf32": True},
-    "short tiles": SMALL | {"shape": (3, 5, 16), "widths": (3,), "patterns": 20, "only": KERNELS[2:]},
+    "short tiles": SMALL | {"shape": (3, 5, 16), "widths": (3,), "only": KERNELS[2:3]},
     "gamma alone": {"arch": 90, "wanted": [10]},
 }
 for sequences, length in BATCHES:
@@ -89,9 +89,15 @@ def test_tensor_cores_keep_no_tf32_sum_over_the_tokens(compiled):
     assert kernel["dots_from_zero"] == kernel["dots"] == 1
 
 
-def test_sm_90_avoids_what_compilers_have_got_wrong(compiled):
-    for name, kernel in compiled["short tiles"].items():
-        assert kernel["wgmma_warps"] == ["4, 1"], name
+@pytest.mark.parametrize("call", [*WHOLE_CALLS, "tf32"])
+def test_only_plain_bf16_products_on_sm_90_leave_the_instructions_of_sm_80(compiled, call):
+    for name, kernel in compiled[call].items():
+        plain = call == "bf16 on sm_90" and name in ("correlation_kernel", "dx_kernel")
+        assert kernel["instructions"] == ["wgmma" if plain else "mma"], name
+
+
+def test_wgmma_avoids_what_compilers_have_got_wrong(compiled):
+    assert compiled["short tiles"]["correlation_kernel"]["wgmma_warps"] == ["4, 1"]
     # Before CUDA 13.3, ptxas may reuse the registers that an unfinished wgmma reads.
     assert not any(kernel["registers_in_flight"] for call in compiled.values() for kernel in call.values())
 

@@ -82,15 +82,8 @@ def correlation_kernel(
     if program < side:
         sum_partials(program, routers, grads, work, plan)
     elif work.correlation is not None:
-        correlate(
-            program - side,
-            splits,
-            (x_data, x_sequence, x_position, x_channel, length),
-            work,
-            count,
-            length,
-            plan,
-        )
+        x = (x_data, x_sequence, x_position, x_channel, length)
+        correlate(program - side, splits, x, work, count, length, plan)
 
 
 @triton.jit(do_not_specialize=[*_DY_STRIDES, "count", "length", "splits"])

@@ -57,7 +57,7 @@ def _project(
         for branch in tl.static_range(tl.constexpr(plan.branches)):
             z = pinned(rounded(_convolve(x, params, branch, tokens, channels, plan), plan.precision))
             offsets, inside = projection_tile(branch, features, channels, plan)
-            weights = rounded(tl.load(params.proj_weight + offsets, inside, 0.0), plan.precision)
+            weights = pinned(rounded(tl.load(params.proj_weight + offsets, inside, 0.0), plan.precision))
             preact = dot(z, tl.trans(weights), preact, plan.precision)
     if params.proj_bias is not None:
         preact += load_vector(params.proj_bias, features, plan.context)[None, :]

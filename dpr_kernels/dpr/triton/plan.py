@@ -20,6 +20,7 @@ class Tile(NamedTuple):
     features: int  # along the context axis, or along the window in a folded product
     warps: int
     stages: int
+    wgmma: bool = False  # a plain bf16 product, which sm_90 may run on its own instructions
 
 
 @dataclass(frozen=True, eq=False)  # plans are cached, so Triton may hash them by identity
@@ -58,34 +59,37 @@ def _fit(size: int, most: int) -> int:
     return max(MIN_TILE, min(most, triton.next_power_of_2(size)))
 
 
-def _tiles(channels: int, context: int, patterns: int, window: int, light: bool) -> dict[str, Tile]:
+def _tiles(
+    channels: int, context: int, patterns: int, window: int, bf16: bool, wide: bool
+) -> dict[str, Tile]:
     """Tiles that keep within a thread's 255 registers and the 99 KB of shared memory of the smallest card.
 
+    32-bit operands take more registers than `bf16`, and element-wise loads more than `wide` ones.
     Only the two plain products are pipelined: elsewhere each tap's load would need buffers of its own.
-    On sm_90 four warps share 64 rows of a product, so only tiles of 128 rows get eight: Triton would split
-    or duplicate a shorter one, and has a record of miscompiling that. Under 64 rows it uses plain `mma`.
+    Four warps share 64 rows of a `wgmma`, so only tiles of 128 rows get eight: Triton would split or
+    duplicate a shorter one, and has a record of miscompiling that.
     """
-    rows = _fit(window, 128)
+    rows, depth = _fit(window, 128), _fit(window, 32 if bf16 else 16)
     warps = 8 if rows == 128 else 4
     if patterns > MIN_TILE:  # several [tokens, K] tiles are live at once, so these are short
         return {
             "forward": Tile(32, 16, _fit(context, 64), warps=8, stages=1),
             "routing": Tile(1024 // patterns, _fit(channels, 32), 16, warps=4, stages=1),
             "correlate": Tile(32, _fit(channels, 64), rows, warps, stages=3),
-            "dx": Tile(64, _fit(channels, 32), _fit(window, 32), warps=4, stages=3),
+            "dx": Tile(64, _fit(channels, 32), depth, warps=4, stages=4),
         }
-    if light:
+    if bf16 and wide:
         return {
             "forward": Tile(64, _fit(channels, 32), _fit(context, 64), warps=4, stages=1),
             "routing": Tile(64, _fit(channels, 128), _fit(context, 32), warps=4, stages=1),
-            "correlate": Tile(32, _fit(channels, 128), rows, warps, stages=4),
-            "dx": Tile(128, _fit(channels, 64), _fit(window, 32), warps=8, stages=4),
+            "correlate": Tile(32, _fit(channels, 128), rows, warps, stages=4, wgmma=True),
+            "dx": Tile(128, _fit(channels, 64), depth, warps=8, stages=4, wgmma=True),
         }
     return {
         "forward": Tile(64, 16, _fit(context, 64), warps=4, stages=1),
         "routing": Tile(64, _fit(channels, 32), _fit(context, 32), warps=4, stages=1),
         "correlate": Tile(32, _fit(channels, 64), rows, warps, stages=3),
-        "dx": Tile(128, _fit(channels, 64), _fit(window, 32), warps=8, stages=3),
+        "dx": Tile(128, _fit(channels, 64), depth, warps=8, stages=4),
     }
 
 
@@ -110,9 +114,8 @@ def make_plan(
     centroids_at = patterns * channels
     bias_at = centroids_at + patterns * context
 
-    # 32-bit operands and element-wise loads each take more registers.
-    light = precision == "bf16" and "strided" not in (x_layout, dy_layout) and channels % 8 == 0
-    tiles = _tiles(channels, context, padded_patterns, window, light)
+    wide = "strided" not in (x_layout, dy_layout) and channels % 8 == 0
+    tiles = _tiles(channels, context, padded_patterns, window, precision == "bf16", wide)
     if token_tile:
         tiles = {name: tile._replace(tokens=token_tile) for name, tile in tiles.items()}
     return Plan(

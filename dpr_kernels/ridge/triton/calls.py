@@ -28,6 +28,7 @@ class Plan(NamedTuple):
     lanes: int  # supports of each problem that are tried at once
     warps: int
     stages: int = 1
+    wgmma: bool = False
 
 
 @functools.cache
