@@ -35,7 +35,7 @@ def python(*arguments: str) -> list[str]:
 def gpu_parts(capability: str, huge: bool = False) -> list[Part]:
     """Correctness comes before speed."""
     workers = str(min(os.cpu_count() or 1, 12))  # Triton compiles a kernel for each test's sizes
-    suites = ("tests/contract", "tests/ridge")
+    suites = ("tests/contract", "tests/ridge", "tests/triton_backend/test_calls.py")
     contract = python("pytest", *suites, "-q", "--tb=short", "-n", workers, *["--huge"] * huge, "-k")
     # With the caching allocator, an overrun would land unnoticed in a neighbouring tensor.
     exact_allocations = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}

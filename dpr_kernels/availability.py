@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import os
 import shutil
+import sysconfig
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -47,6 +48,10 @@ def _triton() -> Availability:
         return Availability(False, "torch sees no GPU")
     if not any(shutil.which(name) for name in (os.environ.get("CC", "gcc"), "clang")):
         return Availability(False, "Triton needs a C compiler at run time: install gcc or set CC")
+    if not os.path.exists(os.path.join(sysconfig.get_path("include", "posix_prefix"), "Python.h")):
+        return Availability(
+            False, "Triton needs Python.h at run time: install Python's headers (python3-dev)"
+        )
     return Availability(True, "compiled on first use")
 
 

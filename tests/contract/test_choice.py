@@ -32,6 +32,17 @@ def test_every_back_end_has_a_status_and_a_reason():
     assert all(status.detail for status in found.values())
 
 
+def test_triton_without_pythons_headers_is_unavailable(monkeypatch, tmp_path):
+    pytest.importorskip("triton")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr("shutil.which", lambda name: name)
+    monkeypatch.setattr("sysconfig.get_path", lambda *_: str(tmp_path))
+    assert "Python.h" in availability._triton().detail
+    (tmp_path / "Python.h").touch()
+    assert availability._triton()
+
+
 def test_forced_back_end_is_the_one_used(backend):
     assert backend_for(**backend.call(), backend=backend.name) == backend.name
 
