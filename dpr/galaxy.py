@@ -6,6 +6,7 @@ share (1 - s) / 4 of its variance comes from each, and s more from its family's.
 """
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
@@ -33,9 +34,9 @@ def generate(separation: float, channels: int = 512, steps: int = 12_000, seed: 
                 continue
             echo = generator.standard_normal((-(-steps // delay), delay, columns.shape[1]), np.float32)
             echo[1:] *= (1 - rho**2) ** 0.5
-            for period in range(1, len(echo)):
-                echo[period] += rho * echo[period - 1]
-            columns += float(share) ** 0.5 * np.concatenate(echo)[:steps]
+            for before, period in pairwise(echo):
+                period += rho * before
+            columns += float(share) ** 0.5 * echo.reshape(len(echo) * delay, -1)[:steps]
     return series
 
 
