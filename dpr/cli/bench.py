@@ -14,7 +14,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from dpr.cli import note
+from dpr.cli import emit, note
 
 # Past these, PyTorch's forms and the fp64 check run out of memory or compile for hours.
 _MAX_ELEMENTS, _MAX_CHANNELS, _MAX_TAPS, _MAX_COUNT = 1 << 28, 16384, 256, 1024
@@ -148,15 +148,15 @@ def run(args: argparse.Namespace) -> int:
             if args.json:
                 note(f"{len(results)} of {args.sweep}: {result.case}")
             else:
-                print(report.sweep_lines(result, first=len(results) == 1), flush=True)
+                emit(report.sweep_lines(result, first=len(results) == 1))
         found |= {"seed": args.seed or 0, "summary": sweep.summarise(results)}
         if not args.json:
-            print(report.sweep_summary(found["summary"]))
+            emit(report.sweep_summary(found["summary"]))
     else:
         for result in _chosen(args, device, changes, **options):
             results.append(result)
             if not args.json:
-                print(report.table(result), end="\n\n", flush=True)
+                emit(report.table(result), end="\n\n")
     if args.json:
-        print(json.dumps(found | {"results": [dataclasses.asdict(r) for r in results]}, indent=1))
+        emit(json.dumps(found | {"results": [dataclasses.asdict(r) for r in results]}, indent=1))
     return 0

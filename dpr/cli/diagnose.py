@@ -10,7 +10,7 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dpr.cli import note, reading
+from dpr.cli import emit, note, reading
 from dpr.text import printable
 
 if TYPE_CHECKING:
@@ -68,9 +68,9 @@ def run(args: argparse.Namespace) -> int:
     if several:
         summaries = ranked(summaries)
     if args.json:
-        print(json.dumps(summaries if several else summaries[0], indent=2, allow_nan=False))
+        emit(json.dumps(summaries if several else summaries[0], indent=2, allow_nan=False))
     else:
-        print(_table(labels, summaries), "", _GUIDE, *([_SCORE_GUIDE] if several else []), sep="\n")
+        emit("\n".join([_table(labels, summaries), "", _GUIDE, *([_SCORE_GUIDE] if several else [])]))
     if args.plot:
         save(volatility_figure(panels))
         note(f"Saved the plot as {args.plot}")

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from dpr.checks import check_choice
+from dpr.copies import copied
 from dpr.data.windows import Windows
 from dpr.layer import DPR, dpr_layers
 from dpr.models import MODELS, DPRNet
 from dpr.runs import as_json
-from dpr.training import copied
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dpr.copies import copied
 from dpr.pcr import gradient
 from dpr.pcr.alternating import alternate
 from dpr.pcr.batches import NotFiniteError, Source
@@ -51,7 +52,7 @@ class Fit:
 
     def continue_jointly(self, epochs: int, learning_rate: float) -> None:
         """Train a copy of the backbone together with the experts. Each epoch is one more round."""
-        backbone, correction = copy.deepcopy(self.backbone), copy.deepcopy(self.correction)
+        backbone, correction = copied(self.backbone), copy.deepcopy(self.correction)
         training, validation = (
             dataclasses.replace(source, backbone=backbone) for source in (self.training, self.validation)
         )
@@ -67,7 +68,7 @@ class Fit:
                 _, (score,) = validate(validation, [correction])
             except NotFiniteError as error:  # the same batches were finite for the frozen backbone
                 raise RuntimeError("the joint fit diverged; try a lower learning_rate") from error
-            self._offer(copy.deepcopy(backbone), gradient.detached(correction), score, ridge, joint=True)
+            self._offer(copied(backbone), gradient.detached(correction), score, ridge, joint=True)
 
     def finish(self) -> dict[str, Any]:
         """Give the kept correction its alpha, and return the report."""

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from dpr.checks import check_choice, check_counts, check_range
+from dpr.copies import copied
 from dpr.hosts.site import Heads
 from dpr.hosts.tap import Tap
 from dpr.pcr import shortcut
@@ -82,7 +83,7 @@ class PCR(nn.Module):
         if bank.solved:  # a search that is too large is refused now, not after a pass over the data
             solve_weights(torch.eye(bank.experts, device="cpu")[None], torch.eye(1, experts, device="cpu"), k)
 
-        self.backbone = _frozen_copy(backbone)
+        self.backbone = copied(backbone).eval().requires_grad_(False)
         self._tap = Tap(self.backbone, head, layout, normalises)
         tensors = itertools.chain(backbone.parameters(), backbone.buffers())
         like = next((t for t in tensors if t.is_floating_point()), torch.empty(0))
@@ -245,13 +246,6 @@ class PCR(nn.Module):
     def _check_fitted(self) -> None:
         if not self.channels:
             raise RuntimeError("this PCR has no weights yet: call fit, or load_state_dict")
-
-
-def _frozen_copy(model: nn.Module) -> nn.Module:
-    """`deepcopy` alone refuses a tensor that is kept from a forward pass, as `weight_norm`'s weight is."""
-    held = [value for module in model.modules() for value in vars(module).values()] + list(model.buffers())
-    detached = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
-    return copy.deepcopy(model, detached).eval().requires_grad_(False)
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:

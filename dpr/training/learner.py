@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
+from dpr.copies import copied
 from dpr.layer import orthogonal_loss
 from dpr.runs import under
 from dpr.training import distributed
 from dpr.training.adam import Adam
-from dpr.training.copies import copied
 from dpr.training.recipe import Recipe
 
 

@@ -10,6 +10,6 @@ M = TypeVar("M", bound=nn.Module)
 
 def copied(model: M) -> M:
     """`copy.deepcopy`, which refuses a module that holds a result, as `nn.utils.weight_norm`'s do."""
-    held = (value for module in model.modules() for value in vars(module).values())
+    held = [*(value for module in model.modules() for value in vars(module).values()), *model.buffers()]
     results = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
     return copy.deepcopy(model, results)
