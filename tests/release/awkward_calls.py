@@ -43,8 +43,10 @@ def dpr_call():
     work_per_token = channels * (len(widths) * context + patterns + sum(widths)) + 50 * (context + patterns)
     tokens = max(1, min(600, 4_000_000 // work_per_token))
     shape = size(max(1, tokens // length)), min(length, tokens), channels
-    if coin(0.002):  # more tokens than a thread takes in one part
+    if coin(0.004):  # more tokens than a thread takes in one part
         shape, widths, context, patterns = (2, 33_001, 2), [2], 2, 2
+    elif coin(0.012):  # weights that the threads share, with few tokens or many
+        shape, widths, context = (draw.choice([1, 4, 11]), 37, 131), [size(5), 1], draw.choice([253, 256])
     options = {"biases": coin(0.8), "causal": coin(), "return_routing": coin()}
     call = make_call(shape, widths, context, patterns, **options)
     trained = draw.choice([0, 0.2, 0.8, 1, 1])

@@ -58,7 +58,7 @@ def test_clean(run_sanitized, name):
 
 def test_an_overrun_inside_the_workspace_is_caught(run_sanitized, tmp_path):
     header = tmp_path / "csrc/dpr/cpu/routing.h"
-    header.write_text(header.read_text().replace("arena.take(", "arena.take(-kLineFloats + ", 1))
+    header.write_text(header.read_text().replace("arena.take(", "arena.take(-kLineFloats + "))
     result = run_sanitized(BUILDS["baseline"])
     assert result.returncode != 0
     assert "AddressSanitizer: use-after-poison" in result.stderr
