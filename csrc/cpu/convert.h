@@ -106,6 +106,10 @@ DPR_INLINE void read_row(const T* from, Index count, Index step, float* to) {
   Index i = 0;
   if (step == 1) {
     _Pragma("GCC unroll 4") for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
+    if (0 < i && i < count) {  // a last vector that overlaps the one before is quicker than a partial one
+      store(to + i, Vec{});
+      return store(to + count - kLanes, load(from + count - kLanes));
+    }
   } else if (step == 0) {  // the gradient of a sum
     const Vec same = load_some(from, kLanes, 0);
     for (; i + kLanes <= count; i += kLanes) store(to + i, same);
@@ -118,6 +122,7 @@ DPR_INLINE void write_row(const float* from, Index count, T* to, Index step) {
   Index i = 0;
   if (step == 1) {
     _Pragma("GCC unroll 4") for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
+    if (0 < i && i < count) return store(to + count - kLanes, load(from + count - kLanes));  // as in read_row
   }
   for (; i < count; i += kLanes) store_some(to + i * step, load(from + i), count - i, step);
 }

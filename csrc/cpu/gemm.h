@@ -13,6 +13,7 @@ constexpr int kAccumulators = kRegisters * 3 / 4;
 constexpr int kPanelVectors = kAccumulators / 6;
 constexpr Index kPanel = kPanelVectors * kLanes;  // columns of a full register tile
 constexpr Index kTileRows = 12;                   // rows of the tallest one; a multiple of any full one's
+constexpr Index kLongStrip = 256 * kPanel;
 
 struct Scalars {
   const float* data;
@@ -68,8 +69,14 @@ DPR_INLINE void register_tile(Index row, Index column, Index depth, Scalars a, P
 template <int Rows, int Vectors, class Sink, class Ahead>
 DPR_INLINE void strip(Index row, Index rows, Index column, Index depth, Scalars a, Panels b, Sink sink,
                       Ahead& ahead) {
+  // Packed strips this long belong to a matrix that is not in cache, so the tiles share out fetching the
+  // next.
+  const bool fetches = std::is_same_v<Ahead, Prefetcher> && Rows == 6 && b.panel_step > kLongStrip;
+  const Index lines = fetches ? ceil_div(Rows * depth * kPanel, rows * kLineFloats) : 0;
+  const float* next = b.at(0, column + kPanel);
   // Eight rows go as 4 + 4 rather than 6 + 2: two rows cannot hide the FMA's latency.
   for (; row + Rows <= rows && !(Rows == 6 && rows - row == 8); row += Rows) {
+    for (Index i = 0; i < lines; ++i, next += kLineFloats) __builtin_prefetch(next, 0, 2);
     register_tile<Rows, Vectors>(row, column, depth, a, b, sink, ahead);
   }
   if constexpr (Rows > 1)

@@ -35,7 +35,7 @@ class Arena {
  private:
   float* base_;
   Index used_ = 0;
-  Index gap_ = 16 * kLineFloats;  // longer than a row of a staged block
+  Index gap_ = 18 * kLineFloats;  // longer than a row of a staged block
 };
 
 struct Span {

@@ -9,16 +9,17 @@ from tests.dpr_calls import assert_close, assert_right, exact, make_call, map_te
 pytestmark = pytest.mark.usefixtures("each_instruction_set", "nan_filled")
 
 TRAINED = [None, "x", "conv_weights[0]", "conv_biases[0]", "proj_weight", "basis"]
-# x's shape, the widths and d_c. From 65,536 weights on, a projection is large.
+# x's shape, the widths and d_c. From 65,536 weights on, a projection is large. A block has 256 channels.
 FOLDING = {
-    "width 1": ((13, 7, 141), (1,), 71),
-    "L = 1": ((91, 1, 141), (4, 1, 7), 71),
-    "L = 1, large": ((389, 1, 261), (3, 2), 131),
+    "width 1": ((13, 7, 269), (1,), 39),
+    "L = 1": ((91, 1, 269), (4, 1, 7), 39),
+    "L = 1, large": ((389, 1, 517), (3, 2), 67),
 }
 LARGE = {
-    "sliced, one token": ((1, 1, 261), (3, 7), 131),
-    "sliced": ((5, 7, 261), (2, 15), 131),
-    "sliced backward alone": ((2, 29, 261), (3, 7), 131),
+    "sliced, one token": ((1, 1, 517), (3, 7), 67),
+    "sliced": ((5, 7, 517), (2, 15), 67),
+    "sliced backward alone": ((2, 29, 517), (3, 7), 67),
+    "packed": ((3, 131, 517), (3, 7), 67),
     "sliced, padded rows": ((3, 3, 140), (3, 4), 256),
     "packed, padded rows": ((3, 131, 140), (3, 4), 256),
 }

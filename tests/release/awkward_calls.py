@@ -38,7 +38,7 @@ def any_layout(tensor):
 
 def dpr_call():
     dtypes = [torch.float32, *HALF_TYPES]
-    length, channels, context, patterns = size(260), size(300), size(140), size(40)
+    length, channels, context, patterns = size(260), size(600), size(140), size(40)
     widths = [size(70 if coin(0.1) else 15) for _ in range(draw.choice([1, 1, 2, 2, 3, 8]))]
     work_per_token = channels * (len(widths) * context + patterns + sum(widths)) + 50 * (context + patterns)
     tokens = max(1, min(600, 4_000_000 // work_per_token))
@@ -46,7 +46,11 @@ def dpr_call():
     if coin(0.004):  # more tokens than a thread takes in one part
         shape, widths, context, patterns = (2, 33_001, 2), [2], 2, 2
     elif coin(0.012):  # weights that the threads share, with few tokens or many
-        shape, widths, context = (draw.choice([1, 4, 11]), 37, 131), [size(5), 1], draw.choice([253, 256])
+        shape, widths, context = (
+            (draw.choice([1, 4, 11]), 37, draw.choice([131, 517])),
+            [size(5), 1],
+            draw.choice([253, 256]),
+        )
     options = {"biases": coin(0.8), "causal": coin(), "return_routing": coin()}
     call = make_call(shape, widths, context, patterns, **options)
     trained = draw.choice([0, 0.2, 0.8, 1, 1])

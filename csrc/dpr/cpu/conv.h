@@ -18,6 +18,7 @@ DPR_INLINE void for_each_column(const Tile& tile, Body body) {
     };
     take(std::integral_constant<int, kTileRows>{});
     take(std::integral_constant<int, 4>{});
+    take(std::integral_constant<int, 2>{});
     take(std::integral_constant<int, 1>{});
   });
 }
@@ -62,7 +63,7 @@ template <Index StartPitch>
 // The tile is summed apart, in `partial` ([taps + 1][kBlockPitch]): many tiny additions to dtaps would drift.
 [[gnu::noinline]] inline void correlate(const Tile tile, Index width, const Branch branch, const float* x,
                                         const float* dz, float* partial, float* dtaps, Index pitch) {
-  zero(partial, (branch.taps + 1) * kBlockPitch);
+  zero_rows(partial, branch.taps + 1, width);
   for_each_column(tile, [&](Index, Index slot, auto height) DPR_LAMBDA {
     constexpr int kRows = height, kChains = ceil_div(kRows, 3);
     for (Index c = 0; c < width; c += kLanes) {

@@ -136,6 +136,7 @@ inline void forward(const Forward& call, int threads, float* workspace) {
   Arena arena(workspace);
   const ForwardSpace space(plan, arena);
   advise_huge_pages(token_span(plan, call.y, {0, plan.tokens()}));
+  if (call.preact) advise_huge_pages({uintptr_t(call.preact), plan.tokens() * plan.context * 4});
   auto pack = [&](int part) { space.weights[part].fill(plan, call.params, part); };
   auto run = [&](int part) { space.workers[part].run(call, space.weights[part], part); };
   if (plan.sliced) {

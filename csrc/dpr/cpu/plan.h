@@ -12,7 +12,7 @@
 namespace dpr::DPR_ISA {
 
 // Deep enough to pay for a register tile's loads and stores, while a strip of weights stays in L1.
-constexpr Index kBlock = 128;
+constexpr Index kBlock = kPanel > 16 ? 128 : 256;
 constexpr Index kBlockPitch = pitch_for(kBlock);
 // Enough tokens to pay for streaming the weights, while a tile's buffers stay in L2.
 constexpr Index kTileTokens = 96;
@@ -86,7 +86,7 @@ struct Plan : Shape {
 
   Index even_tile() const {
     // Long tiles where the weights outgrow L2, and for wide convolutions, to keep the halo a small share.
-    const Index wanted = max_of(shares_weights() ? 2 * kTileTokens : kTileTokens, 8 * reach);
+    const Index wanted = max_of(shares_weights() ? kTileTokens * 3 / 2 : kTileTokens, 8 * reach);
     // All alike, as a short last tile would stream all the weights for little work.
     const Index each = ceil_div<Index>(tokens(), parts);
     return min_of(each, round_up(ceil_div(each, ceil_div(each, wanted)), kTileRows));

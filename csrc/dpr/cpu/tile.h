@@ -7,6 +7,13 @@
 
 namespace dpr::DPR_ISA {
 
+// Only as far as `width`, which in a narrow call is a small part of a block's row.
+DPR_INLINE void zero_rows(float* block, Index rows, Index width) {
+  for (Index c = 0; c < width; c += kLanes) {
+    for (Index r = 0; r < rows; ++r) store(block + r * kBlockPitch + c, Vec{});
+  }
+}
+
 // Consecutive tokens of one sequence.
 struct Run {
   Index sequence, position, count;
@@ -20,7 +27,8 @@ class Tile {
   Range seen;  // those and their halo
 
   // The next tile of `remaining`. It ends with a sequence where it can, and so needs no halo.
-  Tile(const Plan& plan, Range remaining) : length_(plan.length), reach_(plan.reach) {
+  Tile(const Plan& plan, Range remaining)
+      : length_(plan.length), reach_(plan.reach), width_(plan.block_width(0)) {
     own = {remaining.begin, min_of(remaining.end, remaining.begin + plan.tile_tokens)};
     const Index overhang = own.end % length_;
     if (reach_ && own.end < remaining.end && 2 * overhang < own.size()) own.end -= overhang;
@@ -53,9 +61,9 @@ class Tile {
   // Zeroes the rows around each sequence in a staged block.
   void clear_gaps(float* block) const {
     if (reach_ == 0) return;
-    zero(block, reach_ * kBlockPitch);
+    zero_rows(block, reach_, width_);
     for_each_run(seen,
-                 [&](Run run) { zero(block + (run.slot + run.count) * kBlockPitch, reach_ * kBlockPitch); });
+                 [&](Run run) { zero_rows(block + (run.slot + run.count) * kBlockPitch, reach_, width_); });
   }
 
   bool has_gaps_of(const Tile& other) const {
@@ -63,7 +71,7 @@ class Tile {
   }
 
  private:
-  Index length_, reach_, first_sequence_;
+  Index length_, reach_, width_, first_sequence_;
 };
 
 // Calls body(tile, whether its gaps lie elsewhere than the last tile's) for each tile of a part.
