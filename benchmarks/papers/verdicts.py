@@ -28,7 +28,7 @@ class Finding(NamedTuple):
     @property
     def verdict(self) -> str:
         if self.interval is None:
-            return "not run"
+            return "one seed" if self.seeds else "not run"
         low, high = self.interval
         return "holds" if high < 1 else "does not hold" if low > 1 else "within noise"
 

@@ -196,7 +196,7 @@ def results_of(folder, errors):
         ([0.9, 1.82, 2.67], "holds"),  # only when paired: the seeds differ by far more than the variants
         ([1.1, 2.21, 3.28], "does not hold"),
         ([0.9, 1.98, 2.9], "within noise"),
-        ([0.1], "not run"),
+        ([0.1], "one seed"),
         ([], "not run"),
     ],
 )

@@ -1,0 +1,33 @@
+"""`python -m benchmarks.chart` draws the README's chart from the recorded sweep."""
+
+import json
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator
+
+from dpr.plots.canvas import BLUE, GREY, VERMILION, new_figure
+
+ROOT = Path(__file__).resolve().parent.parent
+SWEEP = ROOT / "benchmarks/results/sweep-cpu-epyc-avx2.json"
+
+
+def chart(sweep: dict) -> Figure:
+    results = sweep["results"]
+    figure = new_figure(8, 3.2, f"fused_dpr on {len(results)} drawn shapes ({sweep['machine']['cpu']})")
+    axes = figure.add_subplot(xscale="log", yscale="log", xlabel="features, d", ylabel="speed-up")
+    widths = [result["case"]["channels"] for result in results]
+    for name, marker, colour in (("forward", "o", BLUE), ("forward + backward", "D", VERMILION)):
+        gains = [result["rows"][0]["speed_up"][name] for result in results]
+        axes.plot(widths, gains, marker, color=colour, alpha=0.8, markersize=5, label=name)
+    axes.axhline(1, color=GREY, label="PyTorch's best, torch.compile included")
+    for axis, ticks, unit in ((axes.xaxis, [16 << i for i in range(8)], ""), (axes.yaxis, [1, 2, 4, 8], "x")):
+        axis.set_ticks(ticks, [f"{tick}{unit}" for tick in ticks])
+        axis.set_minor_locator(NullLocator())
+    axes.grid(alpha=0.2)
+    figure.legend(frameon=False, loc="outside lower center", ncols=3)
+    return figure
+
+
+if __name__ == "__main__":
+    chart(json.loads(SWEEP.read_text())).savefig(ROOT / "docs/figures/sweep.png")
