@@ -5,7 +5,7 @@ import hashlib
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -47,7 +47,7 @@ def undisturbed(op: Callable[..., T], *arguments: Any) -> T:
         # `set_default_device` leaves a mode on for good, which would make a small call six times as slow.
         modes = torch.overrides._get_current_function_mode_stack()
         if all(type(mode) is DeviceContext for mode in modes):
-            return torch.overrides.handle_torch_function(undisturbed, (), op, *arguments)
+            return torch.overrides.handle_torch_function(cast(Any, undisturbed), (), op, *arguments)
     return op(*arguments)
 
 

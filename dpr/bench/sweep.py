@@ -85,18 +85,16 @@ def sweep(
 ) -> Iterator[Result]:
     """A third of the cases run on one thread. A back end sits out those that are past its limits."""
     cases: Sequence[Any]
+    choose: Callable[..., str]
+    measure: Callable[..., Result]
     if op == "ridge":
-        cases, choose, batch = draws.ridge_cases(seed, count), ridge_backend_for, "problems"
-        measure: Callable[..., Result] = functools.partial(ridge.measure, seconds=_SECONDS)
+        cases, choose = draws.ridge_cases(seed, count), ridge_backend_for
+        measure = functools.partial(ridge.measure, seconds=_SECONDS)
     else:
         half = str(half_dtype(device) if device.type == "cuda" else torch.bfloat16).removeprefix("torch.")
-        cases, choose, batch, measure = (
-            draws.dpr_cases(seed, count, half),
-            backend_for,
-            "sequences",
-            _measure_dpr,
-        )
-    ones = [dataclasses.replace(case, **{batch: 1}) for case in cases]
+        cases, choose, measure = draws.dpr_cases(seed, count, half), backend_for, _measure_dpr
+    batch_of_one: dict[str, Any] = {"problems" if op == "ridge" else "sequences": 1}
+    ones = [dataclasses.replace(case, **batch_of_one) for case in cases]
     refusals = {name: [_refusal(choose, one, device, name) for one in ones] for name in names}
     for reasons in refusals.values():
         if all(reasons):
