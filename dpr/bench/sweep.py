@@ -80,21 +80,21 @@ def _measure_dpr(case: Case, device: torch.device, names: Sequence[str], compile
     return result
 
 
+def _parts(op: str, seed: int, count: int, device: torch.device) -> tuple[list[Any], str, Callable, Callable]:
+    """An op's cases, the name of their batch size, its choice of back end, and how to measure a case."""
+    if op == "ridge":
+        measure = functools.partial(ridge.measure, seconds=_SECONDS)
+        return draws.ridge_cases(seed, count), "problems", ridge_backend_for, measure
+    half = str(half_dtype(device) if device.type == "cuda" else torch.bfloat16).removeprefix("torch.")
+    return draws.dpr_cases(seed, count, half), "sequences", backend_for, _measure_dpr
+
+
 def sweep(
     op: str, seed: int, count: int, device: torch.device, names: Sequence[str], compiled: bool
 ) -> Iterator[Result]:
     """A third of the cases run on one thread. A back end sits out those that are past its limits."""
-    cases: Sequence[Any]
-    choose: Callable[..., str]
-    measure: Callable[..., Result]
-    if op == "ridge":
-        cases, choose = draws.ridge_cases(seed, count), ridge_backend_for
-        measure = functools.partial(ridge.measure, seconds=_SECONDS)
-    else:
-        half = str(half_dtype(device) if device.type == "cuda" else torch.bfloat16).removeprefix("torch.")
-        cases, choose, measure = draws.dpr_cases(seed, count, half), backend_for, _measure_dpr
-    batch_of_one: dict[str, Any] = {"problems" if op == "ridge" else "sequences": 1}
-    ones = [dataclasses.replace(case, **batch_of_one) for case in cases]
+    cases, batch_axis, choose, measure = _parts(op, seed, count, device)
+    ones = [dataclasses.replace(case, **{batch_axis: 1}) for case in cases]
     refusals = {name: [_refusal(choose, one, device, name) for one in ones] for name in names}
     for reasons in refusals.values():
         if all(reasons):
