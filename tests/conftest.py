@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import dpr_kernels
 from dpr_kernels import ordinary
 
 # Triton reads this when it is imported. With no GPU, the real kernels run in its interpreter.
@@ -47,8 +48,10 @@ def _no_call_is_remembered():
 
 
 @pytest.fixture
-def nan_filled():
+def nan_filled(monkeypatch):
     """New buffers hold NaN, so an element that a kernel does not write fails the comparison."""
+    if dpr_kernels.backends()["cpu"]:
+        monkeypatch.setattr("dpr_kernels.runtime.cpu.KEPT_FLOATS", 0)  # so the workspace is new too
     before = torch.get_deterministic_debug_mode()
     torch.set_deterministic_debug_mode("warn")
     assert torch.empty_like(torch.zeros(3)).isnan().all()

@@ -36,8 +36,8 @@ def as_double(value: Any) -> Any:
 
 
 def relative_error(value: Tensor, expected: Tensor) -> float:
-    difference = (value - expected).norm()
-    return 0.0 if difference == 0 else float(difference / expected.norm())
+    """The absolute error where `expected` is all zeros, as the solver's gradients are at a vertex."""
+    return float((value - expected).norm() / (expected.norm() or 1))
 
 
 def exact_results(arguments: dict[str, Any]) -> dict[str, Tensor]:

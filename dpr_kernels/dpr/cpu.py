@@ -21,7 +21,7 @@ def _launch(kernel: Callable[..., None], x: Tensor, call: tuple, is_backward: bo
     # Read on every call: a new Python thread's OpenMP does not inherit torch's setting.
     threads = torch.get_num_threads()
     floats = _workspace_floats(cpu.instruction_set, call[0], threads, is_backward)
-    workspace = x.new_empty(floats, dtype=torch.float32)
+    workspace = cpu.workspace(x, floats)
     kernel(cpu.instruction_set, call, threads, workspace.data_ptr())
 
 

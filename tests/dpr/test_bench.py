@@ -150,6 +150,10 @@ def test_the_solver_is_checked_and_timed_against_both_baselines(scripted_times, 
     )
 
 
+def test_a_gradient_of_zeros_is_judged_by_the_absolute_error():
+    assert verify.relative_error(torch.full((4,), 0.25), torch.zeros(4)) == 0.5
+
+
 def test_a_wrong_solver_is_not_timed(monkeypatch, capsys):
     monkeypatch.setattr("dpr_kernels.ridge.cpu.backward", lambda *call: [g.zero_() for g in call[-1][:2]])
     monkeypatch.setattr(compare, "median_seconds", lambda *_: pytest.fail("timed"))

@@ -10,6 +10,7 @@ import torch
 
 from dpr_kernels import fused_dpr, sparse_ridge_solve
 from dpr_kernels.ridge.operands import MAX_EXPERTS, count_supports
+from dpr_kernels.runtime import cpu
 from tests.contract.layouts import LAYOUTS, with_incoming
 from tests.dpr_calls import HALF_TYPES, make_call, named_tensors, run, with_tensors
 from tests.ridge import problems
@@ -78,6 +79,7 @@ def ridge_call():
 
 
 if __name__ == "__main__":
+    cpu.KEPT_FLOATS = 0  # a kept workspace would hide overruns, and keep the last call's poisoned gaps
     ops = (dpr_call, run, fused_dpr), (ridge_call, problems.run, sparse_ridge_solve)
     for draw_call, forward_and_backward, op in ops * int(sys.argv[1]):
         torch.set_num_threads(1)
