@@ -134,7 +134,8 @@ def pytest_on_the_wheel(request, tmp_path_factory, clone, wheel):
     run(environment / "bin/pip", "freeze")
 
     folder = tmp_path_factory.mktemp("tests_alone")
-    shutil.copytree(clone / "tests", folder / "tests")
+    for name in ("tests", "docs"):  # some tests hold the manual against the commands
+        shutil.copytree(clone / name, folder / name)
     shutil.copy(clone / "pyproject.toml", folder)
     imported = run(python, "-c", "import dpr; print(dpr.__file__)", cwd=folder)
     assert Path(imported).is_relative_to(site)
