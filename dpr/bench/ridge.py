@@ -10,7 +10,7 @@ import torch
 
 from dpr.bench import ridge_baselines as baselines
 from dpr.bench.compare import Op, Result, forget_compiled, race
-from dpr.bench.verify import as_double, judge, relative_error, results
+from dpr.bench.verify import as_double, errors, judge, results
 from dpr_kernels import ridge_backend_for, sparse_ridge_solve
 
 SHAPES = [(862, 8, 4), (862, 4, 2), (862, 16, 4)]  # N, E and k, the headline first; Traffic has 862 channels
@@ -56,13 +56,9 @@ def cases(shapes: Iterable[Sequence[int]]) -> list[RidgeCase]:
 
 def verify(label: str, op: Op, arguments: dict[str, Any], dtype: torch.dtype) -> float:
     """Return the worst relative error against the fp64 reference, or raise if any is too large."""
-    actual = results(op, arguments, None)
-    exact = {name: as_double(value) for name, value in arguments.items()}
-    expected = results(functools.partial(sparse_ridge_solve, backend="reference"), exact, None)
-    found = {name: relative_error(value, expected[name]) for name, value in actual.items()}
-    with torch.no_grad():  # which may be other code
-        found["y without gradients"] = relative_error(op(**arguments), expected["y"])
-    return judge(label, found, _TOLERANCES[dtype])
+    in_double = {name: as_double(value) for name, value in arguments.items()}
+    exact = results(functools.partial(sparse_ridge_solve, backend="reference"), in_double, None)
+    return judge(label, errors(op, arguments, exact), _TOLERANCES[dtype])
 
 
 def checked_contenders(
@@ -100,5 +96,5 @@ def measure(
             f"{case} is past the limit of E = 64, or of {_MAX_ELEMENTS:,} elements in PyTorch's systems"
         )
     arguments = case.arguments(device)
-    ops, errors = checked_contenders(arguments, names, compiled)
-    return Result(case, None, race(ops, errors, arguments, device, seconds, {}))
+    ops, worst = checked_contenders(arguments, names, compiled)
+    return Result(case, None, race(ops, worst, arguments, device, seconds, {}))
