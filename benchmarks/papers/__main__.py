@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.papers.catalogue import EXPERIMENTS
-from benchmarks.papers.page import write_page
+from benchmarks.papers.page import write_page, write_report
 from benchmarks.papers.plan import SEEDS, queue
 from benchmarks.papers.results import FOLDER, Results
 from benchmarks.papers.sources import SOURCES
@@ -15,20 +15,26 @@ from benchmarks.papers.worker import work
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    folder = arguments.results / "full-size" if arguments.full_size else arguments.results
+    done = Results(folder)
     if arguments.command == "report":
-        write_page(Results(arguments.results))
+        if not done:
+            print(f"There are no results in {folder}.", file=sys.stderr)
+            return 1
+        print("Wrote", write_page(done) if folder.resolve() == FOLDER else write_report(done, folder))
         return 0
     chosen = [EXPERIMENTS[name] for name in arguments.experiments or EXPERIMENTS]
     runs = queue(chosen, "grid" if arguments.command == "grid" else "standard")
     sets, seeds = arguments.sets or SOURCES, arguments.seeds or SEEDS
     runs = {run: each for run, each in runs.items() if run.data in sets and run.seed in seeds}
-    done = Results(arguments.results)
     waiting = [run for run in runs if run not in done]
     print(f"{len(waiting):,} of {len(runs):,} runs are still to do.", flush=True)
     if arguments.list:
         print(*waiting, sep="\n")
         return 0
-    if failed := work(runs, arguments.results, arguments.data, arguments.download):
+    if failed := work(
+        runs, folder, arguments.data, download=arguments.download, full_size=arguments.full_size
+    ):
         print(f"{len(failed):,} runs failed. The same command tries them again.", file=sys.stderr)
     return 1 if failed else 0
 
@@ -44,7 +50,9 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     standard = commands.add_parser("run", help="run the standard part, the most valuable runs first")
     grid = commands.add_parser("grid", help="run the paper's whole grid: all its data sets and horizons")
-    report = commands.add_parser("report", help="write the tables and figures of docs/papers.md")
+    report = commands.add_parser(
+        "report", help="write the tables and figures; by default into docs/papers.md"
+    )
     for command in (standard, grid):
         names = f"any of {', '.join(EXPERIMENTS)}; by default all"
         command.add_argument("experiments", nargs="*", type=_experiment, help=names)
@@ -59,6 +67,11 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--list", action="store_true", help="list the runs still to do, and do none")
     for command in (standard, grid, report):
         command.add_argument("--results", type=Path, default=FOLDER, help="the raw results' folder")
+        command.add_argument(
+            "--full-size",
+            action="store_true",
+            help="the papers' model sizes; results go to RESULTS/full-size",
+        )
     return parser
 
 

@@ -27,6 +27,7 @@ def claims_figure(results: Results, claims: Sequence[Claim]) -> Figure:
     axes.set_xscale("symlog", linthresh=0.05)  # most changes are a few per cent, and some are fifty
     axes.set_xticks([-0.5, -0.2, -0.05, -0.02, 0, 0.02, 0.05, 0.2, 0.5])
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    axes.tick_params("x", labelsize=8)
     axes.set_xlabel("change in test MSE; a claim is that it lies left of zero")
     axes.set_yticks(rows, [claim.text for claim in claims], fontsize=9)
     axes.set_ylim(len(claims) - 0.5, -0.5)

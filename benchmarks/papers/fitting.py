@@ -5,14 +5,14 @@ from typing import Any
 
 import pandas as pd
 
-from benchmarks.papers.plan import Folders, Record, Run
+from benchmarks.papers.plan import Record, Run, Setup
 from benchmarks.papers.sources import SOURCES
 from dpr import Forecaster
 
 
-def fit(forecaster: Forecaster, frame: pd.DataFrame, run: Run, folders: Folders) -> Record:
+def fit(forecaster: Forecaster, frame: pd.DataFrame, run: Run, setup: Setup) -> Record:
     """Fit on the run's data. After a kill, training goes on from its checkpoint."""
-    checkpoint = folders.scratch / f"{run.digest}.checkpoint"
+    checkpoint = setup.scratch / f"{run.digest}.checkpoint"
     resumed, started = checkpoint.exists(), time.process_time()
     try:
         forecaster.fit(frame, name=SOURCES[run.data].file, progress=False, checkpoint=checkpoint)

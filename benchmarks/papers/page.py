@@ -16,8 +16,22 @@ def filled(text: str, results: Results) -> str:
     return _BLOCK.sub(lambda match: f"{match[1]}\n{BLOCKS[match[2]](results)}\n\n{match[3]}", text)
 
 
-def write_page(results: Results, page: Path = PAGE) -> None:
-    page.write_text(filled(page.read_text("utf-8"), results), "utf-8")
-    (folder := page.with_name("figures")).mkdir(exist_ok=True)
+def write_page(results: Results) -> Path:
+    PAGE.write_text(filled(PAGE.read_text("utf-8"), results), "utf-8")
+    _draw(results, PAGE.with_name("figures"))
+    return PAGE
+
+
+def write_report(results: Results, folder: Path) -> Path:
+    """The tables and figures alone, as the page's prose is true only of the committed results."""
+    tables = [f"## {name}\n\n{block(results)}\n" for name, block in BLOCKS.items()]
+    pictures = [f"![{name}](figures/{name}.png)\n" for name in FIGURES]
+    (report := folder / "report.md").write_text("\n".join(tables + pictures), "utf-8")
+    _draw(results, folder / "figures")
+    return report
+
+
+def _draw(results: Results, folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
     for name, draw in FIGURES.items():
         draw(results).savefig(folder / f"{name}.png")

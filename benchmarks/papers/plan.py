@@ -50,10 +50,11 @@ class Run:
         return f"{self.model}{options} on {self.data}-{self.horizon}, seed {self.seed}"
 
 
-class Folders(NamedTuple):
+class Setup(NamedTuple):
     data: Path
     scratch: Path  # for locks and checkpoints; git ignores it
     download: bool = False  # whether a data set that is absent may be downloaded
+    full_size: bool = False  # whether models have the papers' sizes, and not those that a CPU can train
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Experiment:
 
     name: str
     title: str
-    perform: Callable[[Run, Folders], Record]
+    perform: Callable[[Run, Setup], Record]
     stages: Sequence[Sequence[Run]]
     grid: Sequence[Run]
 

@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from benchmarks.papers.plan import SEEDS, Record, Run
 
-FOLDER = Path(__file__).parents[1] / "results" / "papers"
+FOLDER = Path(__file__).resolve().parents[1] / "results" / "papers"
 
 
 class Results(dict[Run, Record]):

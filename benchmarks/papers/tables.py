@@ -37,14 +37,21 @@ def percent(ratio: float | None) -> str:
     return NOTHING if ratio is None else f"{100 * (ratio - 1):+z.1f}%"
 
 
-def change(results: Results, run: Run, baseline: Run) -> str:
-    """In test MSE, over the seeds that both have."""
-    return NOTHING if run == baseline else percent(judge(Claim("", [(run, baseline)]), results).ratio)
+def change(results: Results, run: Run, baseline: Run, figure: str = "test_mse") -> str:
+    """Over the seeds that both have."""
+    claim = Claim("", [(run, baseline)], figure=figure)
+    return NOTHING if run == baseline else percent(judge(claim, results).ratio)
 
 
 def cells(experiment: Experiment) -> list[Cell]:
     """The data sets and horizons of the whole grid, so that a table shows whatever has been run of it."""
     return list(dict.fromkeys((run.data, run.horizon) for run in (*experiment.grid, *experiment.standard)))
+
+
+def group(results: Results, title: str, runs: Mapping[str, Run]) -> dict[Run, list[object]]:
+    """The first cells of a row for each run that has a record: the title, once; its label; its seeds."""
+    found = [(label, run, seeds) for label, run in runs.items() if (seeds := len(results.over_seeds(run)))]
+    return {run: ["" if place else title, label, seeds] for place, (label, run, seeds) in enumerate(found)}
 
 
 def variants_table(
@@ -55,14 +62,13 @@ def variants_table(
     for data, horizon in cells(experiment):
         for model, variants in groups.items():
             runs = {label: variant.on(data, horizon) for label, variant in variants.items()}
-            found = {label: run for label, run in runs.items() if results.over_seeds(run)}
+            found = group(results, f"{model}, {data}-{horizon}", runs)
             # A baseline and a default are there for other experiments' sake too.
-            if len(found) <= 2 and not any(run in experiment.standard for run in found.values()):
+            if len(found) <= 2 and not any(run in experiment.standard for run in found):
                 continue
-            for place, (label, run) in enumerate(found.items()):
+            for run, start in found.items():
                 rows.append([
-                    "" if place else f"{model}, {data}-{horizon}", label, len(results.over_seeds(run)),
-                    spread(results, run), spread(results, run, "test_mae"),
+                    *start, spread(results, run), spread(results, run, "test_mae"),
                     change(results, run, next(iter(runs.values()))), spread(results, run, "modulation"),
                     mean(results, run, "parameters"), mean(results, run, "macs"),
                 ])  # fmt: skip

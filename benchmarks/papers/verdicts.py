@@ -46,3 +46,10 @@ def judge(claim: Claim, results: Results) -> Finding:
         return Finding(len(logs), math.exp(logs[0]) if logs else None, None)
     mean, half = fmean(logs), stdtrit(len(logs) - 1, 0.975) * stdev(logs) / math.sqrt(len(logs))
     return Finding(len(logs), math.exp(mean), (math.exp(mean - half), math.exp(mean + half)))
+
+
+def lowest(results: Results, runs: Sequence[Run], figure: str) -> Run | None:
+    """The run whose `figure` has the lowest mean over the seeds that all have, if they share any."""
+    figures = {run: results.over_seeds(run, figure) for run in runs}
+    seeds = [seed for seed in SEEDS if all(seed in found for found in figures.values())]
+    return min(runs, key=lambda run: fmean(figures[run][seed] for seed in seeds)) if seeds else None

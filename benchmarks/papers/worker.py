@@ -6,22 +6,22 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from benchmarks.papers.plan import Experiment, Folders, Run
+from benchmarks.papers.plan import Experiment, Run, Setup
 from benchmarks.papers.results import Results, add_record, scratch_in
 
 
-def work(queue: Mapping[Run, Experiment], results: Path, data: Path, download: bool = False) -> list[Run]:
+def work(queue: Mapping[Run, Experiment], results: Path, data: Path, **options: bool) -> list[Run]:
     """Do each run that has no record and no other worker, and return those that failed.
 
-    A run is claimed with a file lock, which the system releases if its worker is killed.
+    `options` are `Setup`'s. A run is claimed with a file lock, which the system releases if its worker dies.
     """
-    folders, done, failed = Folders(data, scratch_in(results), download), Results(results), []
+    setup, done, failed = Setup(data, scratch_in(results), **options), Results(results), []
     waiting = [run for run in queue if run not in done]
     for run in waiting + waiting:  # again at the end, for any whose worker has died meanwhile
         if run in done or run in failed:
             continue
         try:
-            claim = FileLock(folders.scratch / f"{run.digest}.lock").acquire(blocking=False)
+            claim = FileLock(setup.scratch / f"{run.digest}.lock").acquire(blocking=False)
         except Timeout:
             continue
         with claim:
@@ -29,7 +29,7 @@ def work(queue: Mapping[Run, Experiment], results: Path, data: Path, download: b
                 continue
             started = time.perf_counter()
             try:
-                add_record(results, run, queue[run].perform(run, folders))
+                add_record(results, run, queue[run].perform(run, setup))
             except Exception as error:
                 failed.append(run)
                 print(f"FAILED {run}: {type(error).__name__}: {error}", flush=True)

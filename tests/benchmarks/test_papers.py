@@ -21,7 +21,7 @@ from benchmarks.papers.datasets import load
 from benchmarks.papers.plan import Experiment, Variant, cross, queue
 from benchmarks.papers.results import Results, add_record
 from benchmarks.papers.sources import DPR_SETS, MANY_CHANNEL_SETS, PCR_SETS, SOURCES
-from benchmarks.papers.verdicts import Claim, judge
+from benchmarks.papers.verdicts import Claim, judge, lowest
 from benchmarks.papers.worker import work
 
 A, B = Variant("a"), Variant("b", {"sizes": [1, 2]})
@@ -213,6 +213,15 @@ def test_a_finding_is_a_t_interval_over_the_seeds_that_have_every_run(tmp_path):
     assert tables.spread(results, A.on("VIX")) == "5.000 ± 4.243"
 
 
+def test_a_setting_is_chosen_by_the_named_figure_over_the_seeds_that_all_have(tmp_path):
+    results, runs = Results(tmp_path), [A.on("ILI"), B.on("ILI")]
+    results[A.on("ILI")] = {"validation_mse": 1, "test_mse": 9}
+    results[A.on("ILI", seed=1)] = {"validation_mse": 50}
+    assert lowest(results, runs, "validation_mse") is None
+    results[B.on("ILI")] = {"validation_mse": 2, "test_mse": 1}
+    assert lowest(results, runs, "validation_mse") == A.on("ILI")
+
+
 def test_the_page_is_current():
     text = page.PAGE.read_text("utf-8")
     assert text == page.filled(text, Results()), "run `python -m benchmarks.papers report`"
@@ -222,9 +231,20 @@ def test_the_page_is_current():
 
 
 def test_a_page_without_results_claims_nothing(tmp_path):
-    copy = tmp_path / "papers.md"
-    copy.write_bytes(page.PAGE.read_bytes())
-    page.write_page(Results(tmp_path), copy)
-    lines = copy.read_text("utf-8").splitlines()
+    lines = page.filled(page.PAGE.read_text("utf-8"), Results(tmp_path)).splitlines()
     assert not [line for line in lines if line.endswith(("holds |", "hold |", "noise |"))]
-    assert {path.stem for path in (tmp_path / "figures").iterdir()} == set(FIGURES)
+
+
+def test_full_size_runs_and_their_report_stay_in_a_folder_of_their_own(tmp_path, monkeypatch, capsys):
+    def perform(_, setup):
+        return {"test_mse": 1.0, "test_mae": 7.125 if setup.full_size else 1.0}
+
+    monkeypatch.setitem(EXPERIMENTS, "moe", replace(EXPERIMENTS["moe"], perform=perform))
+    committed, mine = page.PAGE.read_bytes(), ["--results", str(tmp_path)]
+    assert main(["run", "moe", "--sets", "ILI", "--seeds", "0", "--full-size", *mine]) == 0
+    assert main(["report", *mine]) == 1
+    assert "no results" in capsys.readouterr().err
+    assert main(["report", "--full-size", *mine]) == 0
+    assert "| MoE, top-1 | 1 | 1.000 | 7.125 |" in (tmp_path / "full-size/report.md").read_text("utf-8")
+    assert page.PAGE.read_bytes() == committed
+    assert {path.stem for path in (tmp_path / "full-size/figures").iterdir()} == set(FIGURES)

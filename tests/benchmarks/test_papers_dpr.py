@@ -12,9 +12,9 @@ from benchmarks.papers.catalogue import EXPERIMENTS
 from benchmarks.papers.costs import count_costs
 from benchmarks.papers.dpr_paper import experiments, training
 from benchmarks.papers.dpr_paper.claims import CLAIMS
-from benchmarks.papers.dpr_paper.hosts import BASICTS, HOSTS, TSLIB, build_host
+from benchmarks.papers.dpr_paper.hosts import BASELINES, HOSTS, TSLIB, Shape, build_host
 from benchmarks.papers.dpr_paper.moe import BALANCE_WEIGHT, MoE
-from benchmarks.papers.plan import Folders, Run, Variant, queue
+from benchmarks.papers.plan import Run, Setup, Variant, queue
 from benchmarks.papers.results import Results
 from benchmarks.papers.sources import TOY
 from benchmarks.papers.worker import work
@@ -26,7 +26,8 @@ from dpr.training import loop
 def need(model):
     if model in TSLIB and not os.environ.get("TSLIB_DIR"):
         pytest.skip("TSLIB_DIR names no checkout of Time-Series-Library")
-    if model in BASICTS and not PathFinder.find_spec("basicts", [*sys.path, f"{sys.prefix}/hosts"]):
+    in_basicts = model in BASELINES and model not in TSLIB
+    if in_basicts and not PathFinder.find_spec("basicts", [*sys.path, f"{sys.prefix}/hosts"]):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("basicts is missing: `make test` installs it")
 
 
@@ -50,7 +51,9 @@ def test_every_experiment_at_toy_size(model, tmp_path):
             assert min(record[name] for name in ("validation_mse", "test_mae", "macs", "parameters")) > 0
             assert (record["epochs"], record["steps"]) == (1, 3)
             assert bool(record["modulation"]) == (run.options.get("dpr") is not False)
-        elif runs[run].perform is not training.time_steps:
+        elif runs[run].name in ("speed", "latency"):
+            assert any(name.endswith("_ms") for name in record)
+        else:
             assert min(record[name] for name in ("validation_mse", "test_mae", "parameters")) > 0
 
 
@@ -62,7 +65,7 @@ def test_every_claim_is_settled_by_the_standard_part():
 
 def test_training_goes_on_after_an_interruption_and_follows_the_reference(tmp_path, monkeypatch):
     fused, reference = (variant.but(epochs=3).on(TOY) for variant in experiments.CURVES.values())
-    folders, run_epoch, epochs = Folders(tmp_path, tmp_path), loop._run_epoch, []
+    setup, run_epoch, epochs = Setup(tmp_path, tmp_path), loop._run_epoch, []
 
     def interrupted(*arguments):
         epochs.append(None)
@@ -70,11 +73,11 @@ def test_training_goes_on_after_an_interruption_and_follows_the_reference(tmp_pa
             raise KeyboardInterrupt
         return run_epoch(*arguments)
 
-    expected = training.train(reference, folders)
+    expected = training.train(reference, setup)
     monkeypatch.setattr(loop, "_run_epoch", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        training.train(fused, folders)
-    record = training.train(fused, folders)
+        training.train(fused, setup)
+    record = training.train(fused, setup)
     assert (len(epochs), record["cpu_seconds"], expected["backend"]) == (4, None, "reference")
     assert record["curve"] == pytest.approx(expected["curve"], rel=1e-4)
     assert not list(tmp_path.iterdir())
@@ -116,9 +119,28 @@ def test_the_matched_backbone_has_the_adapters_parameters_and_the_doubled_ones_m
     assert plain < adapted <= matched < 1.05 * adapted < deep < wide < both
 
 
+def test_the_search_has_nine_settings():
+    need("PatchTST")
+    forecasters = [training.build_forecaster(one.on(TOY)) for one in experiments.searched("PatchTST")]
+    layers = [attach_dpr(one.model, **{} if one.adapter is True else one.adapter) for one in forecasters]
+    settings = [(len(a.basis), b.recipe.orthogonal_weight) for a, b in zip(layers, forecasters, strict=True)]
+    assert sorted(settings) == [(k, weight) for k in (4, 8, 16) for weight in (0, 1e-4, 1e-3)]
+
+
+@pytest.mark.parametrize(
+    "name", ["Informer", "Crossformer", "TimesNet", "PatchTST", "TimeMixer", "iTransformer"]
+)
+def test_a_full_size_backbone_is_basicts_default(name):
+    need(name)
+    ours = build_host(name, Shape(24, 6, 2), full_size=True).model
+    config = getattr(sys.modules[f"basicts.models.{name}"], f"{name}Config")
+    default = type(ours)(config(input_len=24, output_len=6, num_features=2))
+    assert [p.shape for p in ours.parameters()] == [p.shape for p in default.parameters()]
+
+
 def test_informers_decoder_gets_the_known_steps_and_then_zeros():
     need("Informer")
-    host, x, seen = build_host("Informer", 24, 5, 2), torch.randn(3, 24, 2), []
+    host, x, seen = build_host("Informer", Shape(24, 5, 2)), torch.randn(3, 24, 2), []
     host.model.dec_embedding.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0]))
     assert host(x).shape == (3, 5, 2)
     assert torch.equal(seen[0], torch.cat([x[:, 12:], torch.zeros(3, 5, 2)], 1))

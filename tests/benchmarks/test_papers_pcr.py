@@ -6,15 +6,16 @@ import pytest
 import torch
 
 from benchmarks.papers.datasets import load
-from benchmarks.papers.pcr_paper import rivals, training
+from benchmarks.papers.pcr_paper import latency, rivals, training
 from benchmarks.papers.pcr_paper.claims import backbone_claims, judged_cells
-from benchmarks.papers.pcr_paper.experiments import PCR, VARIANTS
+from benchmarks.papers.pcr_paper.experiments import PCR, TIMED, VARIANTS
 from benchmarks.papers.pcr_paper.rivals import CCM, EXPERTS, RANK, VE, MoLE, Rival, cluster_loss
-from benchmarks.papers.plan import Folders
+from benchmarks.papers.plan import Setup
 from benchmarks.papers.results import Results
 from benchmarks.papers.sources import SOURCES, TOY
 from benchmarks.papers.verdicts import judge
 from dpr import DLinear, PatchTST, galaxy
+from dpr.hosts.tap import Tap
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +29,7 @@ def toy(label, **options):
 
 
 def test_corrections_share_one_backbone_and_a_calendar_is_not_scored(tmp_path, monkeypatch):
-    folders, fit, fitted = Folders(tmp_path, tmp_path), training.fit, []
+    setup, fit, fitted = Setup(tmp_path, tmp_path), training.fit, []
 
     def watched(forecaster, *arguments):
         fitted.append(forecaster.model)
@@ -38,7 +39,7 @@ def test_corrections_share_one_backbone_and_a_calendar_is_not_scored(tmp_path, m
         return record
 
     monkeypatch.setattr(training, "fit", watched)
-    corrected, frozen, mole = (training.train(toy(label), folders) for label in ("Global", "Frozen", "MoLE"))
+    corrected, frozen, mole = (training.train(toy(label), setup) for label in ("Global", "Frozen", "MoLE"))
     assert fitted.count("dlinear") == 1
     assert corrected["validation_mse"] < frozen["validation_mse"]
     for name in ("validation_mse", "validation_mae", "test_mse", "test_mae"):
@@ -47,9 +48,10 @@ def test_corrections_share_one_backbone_and_a_calendar_is_not_scored(tmp_path, m
 
 def test_moles_router_gets_the_calendar_of_each_windows_first_row(tmp_path, monkeypatch):
     forecasters, seen = [], []
-    monkeypatch.setattr(training, "_latency", forecasters.append)
-    training.train(toy("MoLE"), Folders(tmp_path, tmp_path))
-    (forecaster,), frame = forecasters, load(TOY, tmp_path)
+    fit = training.fit
+    monkeypatch.setattr(training, "fit", lambda one, *rest: forecasters.append(one) or fit(one, *rest))
+    training.train(toy("MoLE"), Setup(tmp_path, tmp_path))
+    forecaster, frame = forecasters[-1], load(TOY, tmp_path)
     dates = training.calendar(frame, None)
     data = forecaster.prepare(frame.assign(**dict(zip(forecaster.columns[2:], dates.T, strict=True))))
     forecaster.network.router.layers.register_forward_pre_hook(lambda _, given: seen.append(given[0]))
@@ -106,6 +108,14 @@ def test_ccms_loss_prefers_the_true_clusters_and_reaches_its_router():
     )
     assert expected[0].any()
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("label", ["PCR-K4", "MoLE", "CCM", "VE"])
+def test_every_timed_correction_reads_the_backbone_the_same_way(label, tmp_path, monkeypatch):
+    read, reads = Tap.read, []
+    monkeypatch.setattr(Tap, "read", lambda *arguments: reads.append(None) or read(*arguments))
+    latency.time_window(TIMED["DLinear"][label].on(TOY), Setup(tmp_path, tmp_path))
+    assert len(reads) > latency._CALLS
 
 
 def test_each_seed_is_a_realisation_of_galaxy(tmp_path, monkeypatch):

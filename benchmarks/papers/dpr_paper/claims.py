@@ -29,22 +29,34 @@ DPRNET_MSE = {
     "ETTm2": (0.178,),
     "Weather": (0.172,),
 }
-# Table 11: with the adapter over without, on ILI and on COVID19.
-_ADAPTER = {
-    "Informer": (5.666 / 7.005, 0.941 / 0.824),
-    "Crossformer": (4.593 / 4.736, 0.587 / 0.609),
-    "TimesNet": (3.108 / 9.241, 0.480 / 0.490),
-    "PatchTST": (3.108 / 3.633, 0.327 / 0.335),
-    "TimeMixer": (3.123 / 3.124, 0.363 / 0.361),
-    "TimeFilter": (1.821 / 1.991, 0.323 / 0.331),
-    "WPMixer": (2.796 / 3.173, 0.318 / 0.343),
+# Table 10: the baselines, on these two sets.
+HOST_SETS = ("ILI", "COVID19")
+BASELINE_MSE = {
+    "Informer": (7.005, 0.824),
+    "Crossformer": (4.736, 0.609),
+    "TimesNet": (9.241, 0.490),
+    "PatchTST": (3.633, 0.335),
+    "TimeMixer": (3.124, 0.361),
+    "TimeFilter": (1.991, 0.331),
+    "WPMixer": (3.173, 0.343),
+    "iTransformer": (3.507, 0.327),
+}
+# Table 11: the same with the adapter.
+_ADAPTED = {
+    "Informer": (5.666, 0.941),
+    "Crossformer": (4.593, 0.587),
+    "TimesNet": (3.108, 0.480),
+    "PatchTST": (3.108, 0.327),
+    "TimeMixer": (3.123, 0.363),
+    "TimeFilter": (1.821, 0.323),
+    "WPMixer": (2.796, 0.318),
 }
 # Table 4: Crossformer on ILI.
 _ABLATED = {"DPR": 4.593, "Kernel size 1": 5.129, "No orthogonality loss": 4.661, "Random gamma": 5.062}
 _ABLATED |= {"Hard top-2 routing": 4.721}
-# Table 5: DPR, no DPR, then top-1, 2 and 4; and the seconds of an epoch on ETTh1.
+# Table 5: DPR, no DPR, then top-1, 2 and 4; and the seconds of an epoch and of inference on ETTh1.
 _LAYERS = {"ILI": (3.079, 3.347, 3.715, 3.755, 4.146), "ETTh1": (0.392, 0.405, 0.411, 0.419, 0.417)}
-_EPOCH = (29.90, 15.84, 62.62, 89.12, 45.89)
+_SECONDS = {"training": (29.90, 15.84, 62.62, 89.12, 45.89), "inference": (8.60, 5.07, 18.68, 16.05, 13.43)}
 # Table 12: PatchTST with DPR, then twice as wide, as deep, as both, and with matched parameters.
 _SCALED = {"ILI": (3.108, 3.415, 3.199, 3.114, 3.633), "Exchange": (0.104, 0.110, 0.110, 0.111, 0.108)}
 
@@ -62,22 +74,21 @@ def _dprnet() -> Iterator[Claim]:
     for data, (dpr, plain, *_) in _LAYERS.items():
         yield _beats(f"DPR helps DPRNet on {data}", DPRNET, [PLAIN], [data], dpr / plain)
     yield _beats("DPR helps DPRNet on COVID19, VIX and NABCPU", DPRNET, [PLAIN], ["COVID19", "VIX", "NABCPU"])
-    paper = DPRNET_MSE["COVID19"][0] / 0.335
-    yield _beats("DPRNet beats PatchTST on COVID19", DPRNET, [bare("PatchTST")], ["COVID19"], paper)
+    on_covid = {model: figures[1] for model, figures in BASELINE_MSE.items()}
+    for text, models in {"PatchTST": ["PatchTST"], "the average baseline": list(on_covid)}.items():
+        paper = DPRNET_MSE["COVID19"][0] / geometric_mean(on_covid[model] for model in models)
+        yield _beats(f"DPRNet beats {text} on COVID19", DPRNET, list(map(bare, models)), ["COVID19"], paper)
 
 
 def _adapter() -> Iterator[Claim]:
+    ratios = {
+        host: geometric_mean(mse) / geometric_mean(BASELINE_MSE[host]) for host, mse in _ADAPTED.items()
+    }
     each = [
-        _beats(
-            f"The adapter helps {host}",
-            Variant(host),
-            [bare(host)],
-            ["ILI", "COVID19"],
-            geometric_mean(ratios),
-        )
-        for host, ratios in _ADAPTER.items()
+        _beats(f"The adapter helps {host}", Variant(host), [bare(host)], HOST_SETS, ratio)
+        for host, ratio in ratios.items()
     ]
-    paper = geometric_mean(ratio for ratios in _ADAPTER.values() for ratio in ratios)
+    paper = geometric_mean(ratios.values())
     yield Claim("The adapter helps backbones in general", [pair for one in each for pair in one.pairs], paper)
     yield from each
 
@@ -97,20 +108,24 @@ def _ablation() -> Iterator[Claim]:
 
 
 def _mixtures() -> Iterator[Claim]:
-    for data, (dpr, _, *mixtures) in _LAYERS.items():
-        paper = dpr / geometric_mean(mixtures)
-        yield _beats(f"DPR beats MoE on {data}", DPRNET, list(MIXTURES.values()), [data], paper)
+    for data, (dpr, plain, *mixtures) in _LAYERS.items():
+        rivals, theirs = list(MIXTURES.values()), geometric_mean(mixtures)
+        yield _beats(f"DPR beats MoE on {data}", DPRNET, rivals, [data], dpr / theirs)
+        yield _beats(f"No layer at all beats MoE on {data}", PLAIN, rivals, [data], plain / theirs)
     pairs = [(TIMED["DPR"].on("ETTh1"), TIMED[label].on("ETTh1")) for label in MIXTURES]
-    paper = _EPOCH[0] / geometric_mean(_EPOCH[2:])
-    yield Claim("DPR trains faster than MoE (a step's time)", pairs, paper, "training_ms")
+    for step, (dpr, _, *mixtures) in _SECONDS.items():
+        yield Claim(
+            f"DPR takes less time than MoE in {step}", pairs, dpr / geometric_mean(mixtures), f"{step}_ms"
+        )
 
 
 def _scaling() -> Iterator[Claim]:
-    _, adapted, *doubled, matched = scalings("PatchTST").values()
+    plain, adapted, *doubled, matched = scalings("PatchTST").values()
     for data, (dpr, *larger, equal) in _SCALED.items():
         paper = dpr / geometric_mean(larger)
         yield _beats(f"The adapter beats doubling PatchTST on {data}", adapted, doubled, [data], paper)
         yield _beats(f"The adapter beats equal parameters on {data}", adapted, [matched], [data], dpr / equal)
+    yield _beats("PatchTST alone beats doubling on ILI (not the paper's claim)", plain, doubled, ["ILI"])
 
 
 def _sensitivity() -> Iterator[Claim]:
@@ -122,6 +137,7 @@ def _sensitivity() -> Iterator[Claim]:
         )
 
     yield default_beats("K = 8 beats K = 4", ["K = 4"], hosts)
+    yield default_beats("K = 8 beats K = 16 (the paper has a tie)", ["K = 16"], hosts)
     weights = ["Orthogonality weight 0", "Orthogonality weight 0.001"]
     yield default_beats("An orthogonality weight of 1e-4 is best", weights, hosts)
     yield default_beats("PatchTST prefers kernel size 1", ["Kernel sizes [3, 7]"], hosts[:1])

@@ -8,8 +8,8 @@ The standard part has five stages, so that a run that is cut short has done what
 4. the rest.
 """
 
-from benchmarks.papers.dpr_paper.hosts import HOSTS
-from benchmarks.papers.dpr_paper.training import time_steps, train
+from benchmarks.papers.dpr_paper.hosts import BASELINES, HOSTS
+from benchmarks.papers.dpr_paper.training import PAPER_WIDTH, time_steps, train
 from benchmarks.papers.plan import SEEDS, Experiment, Variant, cross
 from benchmarks.papers.sources import DPR_SETS
 
@@ -23,7 +23,7 @@ DPRNET = Variant("dprnet")
 PLAIN = DPRNET.but(dpr=False)
 MIXTURES = {f"MoE, top-{k}": PLAIN.but(moe=k) for k in (1, 2, 4)}
 LAYERS = {"DPR": DPRNET, "No DPR": PLAIN, **MIXTURES}
-TIMED = {label: variant.but(d_model=256) for label, variant in LAYERS.items()}  # the paper's width
+TIMED = {label: variant.but(d_model=PAPER_WIDTH) for label, variant in LAYERS.items()}
 CURVES = {"Fused": DPRNET.but(curve=True), "Reference": DPRNET.but(curve=True, backend="reference")}
 
 
@@ -68,6 +68,13 @@ def settings(model: str, whole: bool = False) -> dict[str, Variant]:
     }
 
 
+def searched(model: str) -> list[Variant]:
+    """The nine settings among which the paper chooses an adapter's."""
+    full = Variant(model)
+    sizes = [full, *(full.but(dpr={"num_patterns": k}) for k in (4, 16))]
+    return [*sizes, *(size.but(orthogonal_weight=w) for size in sizes for w in (0, 1e-3))]
+
+
 def _dprnet() -> Experiment:
     pair = DPRNET, PLAIN
     stages = [
@@ -82,6 +89,21 @@ def _dprnet() -> Experiment:
     return Experiment(
         "dprnet", "DPRNet with and without DPR", train, stages, cross(pair, DPR_SETS, SEEDS, ALL)
     )
+
+
+def _baselines() -> Experiment:
+    models, sets = [DPRNET, *map(bare, BASELINES)], ("ILI", "COVID19")
+    stages = [cross(models, sets, FIRST), [], cross(models, sets, OTHERS)]
+    title = "DPRNet against eight baselines"
+    return Experiment("baselines", title, train, stages, cross(models, DPR_SETS, SEEDS, ALL))
+
+
+def _search() -> Experiment:
+    settings = {host: [bare(host), *searched(host)] for host in HOSTS}
+    every = [variant for some in settings.values() for variant in some]
+    stages = [[], [], [], [], cross(settings["PatchTST"], ["ILI"])]
+    title = "The adapter's K and orthogonality weight, chosen on validation"
+    return Experiment("search", title, train, stages, cross(every, DPR_SETS, SEEDS, ALL))
 
 
 def _adapter() -> Experiment:
@@ -139,7 +161,9 @@ EXPERIMENTS = (
     ),
     _moe(),
     _scaling(),
+    _baselines(),
     _adapter(),
+    _search(),
     _ablation(),
     _sensitivity(),
     Experiment("speed", "A step's time with DPR and with MoE", time_steps, [_TIMINGS], _TIMINGS),

@@ -1,6 +1,6 @@
-"""The DPR paper's seven backbones, built by their own libraries, as modules from [B, L, C] to [B, H, C].
+"""The DPR paper's backbones, built by their own libraries, as modules from [B, L, C] to [B, H, C].
 
-They are far narrower than the paper's, so that a CPU can train them. None is given calendar features.
+But for `full_size` they are far narrower than the paper's. None is given calendar features.
 """
 
 import importlib
@@ -8,7 +8,7 @@ import os
 import sys
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +16,13 @@ from torch import Tensor, nn
 BASICTS = ("Informer", "Crossformer", "TimesNet", "PatchTST", "TimeMixer")
 TSLIB = ("TimeFilter", "WPMixer")  # BasicTS's release has neither
 HOSTS = (*BASICTS, *TSLIB)
+BASELINES = (*HOSTS, "iTransformer")  # which the paper gives no adapter
 
-WIDTHS = dict.fromkeys(HOSTS, 16) | {"PatchTST": 32, "TimesNet": 8, "TimeMixer": 8}
+_WIDTHS = dict.fromkeys(BASELINES, 16) | {"PatchTST": 32, "iTransformer": 32, "TimesNet": 8, "TimeMixer": 8}
+# The defaults of BasicTS, and of the authors' fork of it.
+_FULL_WIDTHS = (
+    dict.fromkeys(BASELINES, 256) | {"Informer": 512, "Crossformer": 512} | dict.fromkeys(TSLIB, 64)
+)
 # Informer keeps two layers, as it distils between them.
 _BASICTS_OPTIONS: dict[str, dict[str, Any]] = {
     "Informer": {"n_heads": 2, "num_encoder_layers": 2, "num_decoder_layers": 1},
@@ -25,7 +30,14 @@ _BASICTS_OPTIONS: dict[str, dict[str, Any]] = {
     "TimesNet": {"num_layers": 1, "num_kernels": 2, "top_k": 2},
     "PatchTST": {"n_heads": 1, "num_layers": 1},
     "TimeMixer": {"num_layers": 1, "down_sampling_layers": 1},
+    "iTransformer": {"n_heads": 1, "num_layers": 1},
 }
+
+
+class Shape(NamedTuple):
+    lookback: int
+    horizon: int
+    channels: int
 
 
 class Host(nn.Module):
@@ -42,36 +54,39 @@ class Host(nn.Module):
         return self.model(x, None, None, None) if self.name in TSLIB else self.model(x)
 
 
-def build_host(
-    name: str, lookback: int, horizon: int, channels: int, wider: float = 1, deeper: int = 1
-) -> Host:
+def host_width(name: str, full_size: bool) -> int:
+    return (_FULL_WIDTHS if full_size else _WIDTHS)[name]
+
+
+def build_host(name: str, shape: Shape, full_size: bool = False, wider: float = 1, deeper: int = 1) -> Host:
     """`wider` and `deeper` multiply the width and the number of layers."""
     build = _from_tslib if name in TSLIB else _from_basicts
-    return Host(name, build(name, lookback, horizon, channels, round(WIDTHS[name] * wider), deeper), horizon)
+    width = round(host_width(name, full_size) * wider)
+    return Host(name, build(name, shape, full_size, width, deeper), shape.horizon)
 
 
-def _from_basicts(
-    name: str, lookback: int, horizon: int, channels: int, width: int, deeper: int
-) -> nn.Module:
+def _from_basicts(name: str, shape: Shape, full_size: bool, width: int, deeper: int) -> nn.Module:
     if (apart := str(Path(sys.prefix) / "hosts")) not in sys.path:  # where the Makefile installs it
         sys.path.append(apart)
     package = importlib.import_module(f"basicts.models.{name}")
-    options = dict(_BASICTS_OPTIONS[name], hidden_size=width, intermediate_size=2 * width)
-    options["num_encoder_layers" if name == "Informer" else "num_layers"] *= deeper
     config = getattr(package, f"{name}Config")(
-        input_len=lookback, output_len=horizon, num_features=channels, **options
-    )
+        input_len=shape.lookback, output_len=shape.horizon, num_features=shape.channels, hidden_size=width,
+        intermediate_size=(4 if full_size else 2) * width, **{} if full_size else _BASICTS_OPTIONS[name],
+    )  # fmt: skip
+    layers = "num_encoder_layers" if name == "Informer" else "num_layers"
+    setattr(config, layers, getattr(config, layers) * deeper)
     return (getattr(package, f"{name}ForForecasting", None) or getattr(package, name))(config)
 
 
-def _from_tslib(name: str, lookback: int, horizon: int, channels: int, width: int, deeper: int) -> nn.Module:
+def _from_tslib(name: str, shape: Shape, full_size: bool, width: int, deeper: int) -> nn.Module:
     if not (checkout := os.environ.get("TSLIB_DIR")):
         raise ModuleNotFoundError(f"{name} needs TSLIB_DIR to name a checkout of Time-Series-Library")
     if checkout not in sys.path:
         sys.path.append(checkout)
+    (lookback, horizon, channels), (expansion, heads, layers) = shape, (4, 4, 3) if full_size else (2, 2, 1)
     options = SimpleNamespace(
         task_name="long_term_forecast", seq_len=lookback, pred_len=horizon, enc_in=channels, c_out=channels,
-        d_model=width, d_ff=2 * width, n_heads=2, e_layers=deeper, dropout=0.1,
+        d_model=width, d_ff=expansion * width, n_heads=heads, e_layers=layers * deeper, dropout=0.1,
         patch_len=12,  # TimeFilter's must divide every look-back: 24, 36 and 96
         alpha=None, top_p=None, pos=1, batch_size=1, device=torch.device("cpu"), use_amp=False,
     )  # fmt: skip

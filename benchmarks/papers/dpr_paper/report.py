@@ -1,5 +1,6 @@
 """The DPR paper's tables and figures in docs/papers.md."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import fmean, geometric_mean
@@ -8,9 +9,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.papers.dpr_paper import experiments
-from benchmarks.papers.dpr_paper.claims import CLAIMS, DPRNET_MSE
-from benchmarks.papers.dpr_paper.experiments import CURVES, DPRNET, LAYERS, PLAIN, TIMED, bare
-from benchmarks.papers.dpr_paper.hosts import HOSTS
+from benchmarks.papers.dpr_paper.claims import BASELINE_MSE, CLAIMS, DPRNET_MSE, HOST_SETS
+from benchmarks.papers.dpr_paper.experiments import CURVES, DPRNET, LAYERS, PLAIN, TIMED, bare, searched
+from benchmarks.papers.dpr_paper.hosts import BASELINES, HOSTS
 from benchmarks.papers.figures import claims_figure
 from benchmarks.papers.plan import Run, Variant
 from benchmarks.papers.results import Results
@@ -21,11 +22,13 @@ from benchmarks.papers.tables import (
     cells,
     change,
     claims_table,
+    group,
     markdown,
     mean,
     spread,
     variants_table,
 )
+from benchmarks.papers.verdicts import lowest
 from dpr.plots.canvas import BLUE, VERMILION, new_figure
 
 _EXPERIMENTS = {experiment.name: experiment for experiment in experiments.EXPERIMENTS}
@@ -34,7 +37,7 @@ _PAPER = {
     for data, figures in DPRNET_MSE.items()
     for horizon, mse in zip(SOURCES[data].horizons, figures, strict=False)
 }
-_PAIR = ["Seeds", "MSE with DPR", "without", "Change", "MAE with DPR", "without", MODULATION]
+_PAIR = ["Seeds", "MSE with DPR", "without", "Change", "on validation", "MAE with DPR", "without", MODULATION]
 
 
 def _pair(results: Results, dpr: Run, plain: Run) -> list[str]:
@@ -45,7 +48,7 @@ def _pair(results: Results, dpr: Run, plain: Run) -> list[str]:
     return [
         ", ".join(map(str, dict.fromkeys(counts))),
         *(spread(results, run) for run in (dpr, plain)),
-        change(results, dpr, plain),
+        *(change(results, dpr, plain, figure) for figure in ("test_mse", "validation_mse")),
         *(spread(results, run, "test_mae") for run in (dpr, plain)),
         spread(results, dpr, "modulation"),
     ]
@@ -72,6 +75,39 @@ def _dprnet(results: Results) -> str:
         if (pair := _pair(results, DPRNET.on(*cell), PLAIN.on(*cell)))
     ]
     return markdown(["Data", "Horizon", "Paper's MSE", *_PAIR], rows)
+
+
+def _baselines(results: Results) -> str:
+    paper = {DPRNET.on(*cell): mse for cell, mse in _PAPER.items()}
+    for model, figures in BASELINE_MSE.items():
+        paper |= {bare(model).on(data): mse for data, mse in zip(HOST_SETS, figures, strict=True)}
+    rows, models = [], {"DPRNet": DPRNET} | {name: bare(name) for name in BASELINES}
+    for data, horizon in cells(_EXPERIMENTS["baselines"]):
+        found = group(
+            results, f"{data}-{horizon}", {name: one.on(data, horizon) for name, one in models.items()}
+        )
+        if len(found) <= 2:  # DPRNet and PatchTST are there for other experiments' sake too
+            continue
+        for run, start in found.items():
+            rows.append([
+                *start, f"{paper[run]:.3f}" if run in paper else NOTHING, spread(results, run),
+                spread(results, run, "test_mae"), mean(results, run, "parameters"),
+                mean(results, run, "macs"),
+            ])  # fmt: skip
+    return markdown(["Data", "Model", "Seeds", "Paper's MSE", "MSE", "MAE", "Parameters", "MACs"], rows)
+
+
+def _search(results: Results) -> str:
+    rows = []
+    for (data, horizon), host in itertools.product(cells(_EXPERIMENTS["search"]), HOSTS):
+        settings = [variant.on(data, horizon) for variant in searched(host)]
+        if chosen := lowest(results, settings, "validation_mse"):
+            layer, weight = chosen.options.get("dpr", {}), chosen.options.get("orthogonal_weight", 1e-4)
+            setting = f"{layer.get('num_patterns', 8)}, {weight:g}"
+            rows.append(
+                [f"{data}-{horizon}", host, setting, *_pair(results, chosen, bare(host).on(data, horizon))]
+            )
+    return markdown(["Data", "Backbone", "Chosen K, weight", *_PAIR], rows)
 
 
 def _adapter(results: Results) -> str:
@@ -145,7 +181,9 @@ BLOCKS: dict[str, Callable[[Results], str]] = {
     "dpr-claims": partial(claims_table, claims=CLAIMS),
     "recipe": _recipe,
     "dprnet": _dprnet,
+    "baselines": _baselines,
     "adapter": _adapter,
+    "search": _search,
     "ablation": partial(_variants, "ablation", experiments.ablations, ["Crossformer", "dprnet"]),
     "moe": partial(_variants, "moe", lambda _: LAYERS, ["dprnet"]),
     "speed": _speed,

@@ -20,10 +20,10 @@ from torch import nn
 
 from benchmarks.papers.costs import count_costs
 from benchmarks.papers.datasets import load
-from benchmarks.papers.dpr_paper.hosts import WIDTHS, build_host
+from benchmarks.papers.dpr_paper.hosts import Shape, build_host, host_width
 from benchmarks.papers.dpr_paper.moe import MoE
 from benchmarks.papers.fitting import fit
-from benchmarks.papers.plan import Folders, Record, Run
+from benchmarks.papers.plan import Record, Run, Setup
 from benchmarks.papers.sources import SOURCES
 from dpr import DPRNet, Forecaster
 from dpr.adapter import attach_dpr
@@ -32,14 +32,15 @@ from dpr.models import FIT_OPTIONS
 from dpr.training import Recipe, seeded
 from dpr.training.learner import Learner
 
+PAPER_WIDTH = 256  # DPRNet's
 _CPU = torch.device("cpu")
 _RANDOM_GAMMA = 0.01  # its standard deviation in the authors' code
 _TIMED_BATCH = 32  # the paper's batch size
 
 
-def train(run: Run, folders: Folders) -> Record:
-    forecaster = build_forecaster(run)
-    record = fit(forecaster, load(run.data, folders.data, folders.download), run, folders)
+def train(run: Run, setup: Setup) -> Record:
+    forecaster = build_forecaster(run, setup.full_size)
+    record = fit(forecaster, load(run.data, setup.data, setup.download), run, setup)
     metrics, (lookback, _, channels) = forecaster.metrics, _shape(run)
     window = torch.ones(1, lookback, channels, device=forecaster.device).cumsum(1)
     record |= {
@@ -53,7 +54,7 @@ def train(run: Run, folders: Folders) -> Record:
     return record
 
 
-def build_forecaster(run: Run) -> Forecaster:
+def build_forecaster(run: Run, full_size: bool = False) -> Forecaster:
     options = dict(run.options)
     options.pop("curve", None)
     layer = options.pop("dpr", {})
@@ -62,17 +63,15 @@ def build_forecaster(run: Run) -> Forecaster:
     lookback, horizon, channels = shape = _shape(run)
     size = {name: options.pop(name) for name in ("wider", "deeper", "d_model") if name in options}
     if options.pop("matched", False):
-        size["wider"] = _matching_width(run.model, shape) / WIDTHS[run.model]
+        size["wider"] = _matching_widening(run.model, shape, full_size)
 
     model: Any
     with seeded(run.seed, _CPU):
         if run.model != "dprnet":
-            model, options["adapter"] = (
-                build_host(run.model, *shape, **size),
-                layer is not False and (layer or True),
-            )
+            model = build_host(run.model, shape, full_size, **size)
+            options["adapter"] = layer is not False and (layer or True)
         else:
-            sizes = FIT_OPTIONS["dprnet"] | size
+            sizes = ({"d_model": PAPER_WIDTH} if full_size else FIT_OPTIONS["dprnet"]) | size
             model = DPRNet(lookback, horizon, channels, use_dpr=layer is not False, **sizes, **layer or {})
             if top_k := options.pop("moe", None):
                 for block in model.blocks:
@@ -80,7 +79,7 @@ def build_forecaster(run: Run) -> Forecaster:
     return Forecaster(horizon, lookback, model, protocol="paper", seed=run.seed, **options)
 
 
-def time_steps(run: Run, _: Folders) -> Record:
+def time_steps(run: Run, _: Setup) -> Record:
     """Time a step of training and of inference on the CPU. Nothing else should be running."""
     model, (lookback, horizon, channels) = build_forecaster(run).model, _shape(run)
     assert isinstance(model, nn.Module)
@@ -106,21 +105,22 @@ def _milliseconds(step: Callable[[], object]) -> float:
     return round(1000 * min(timeit.repeat(step, number=1, repeat=5)), 2)
 
 
-def _shape(run: Run) -> tuple[int, int, int]:
+def _shape(run: Run) -> Shape:
     source = SOURCES[run.data]
-    return default_lookback(source.rows, run.horizon, "paper", source.file), run.horizon, source.channels
+    return Shape(
+        default_lookback(source.rows, run.horizon, "paper", source.file), run.horizon, source.channels
+    )
 
 
 def _parameters(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
-def _matching_width(host: str, shape: tuple[int, int, int]) -> int:
-    adapted = build_host(host, *shape)
+def _matching_widening(host: str, shape: Shape, full_size: bool) -> float:
+    adapted, width = build_host(host, shape, full_size), host_width(host, full_size)
     attach_dpr(adapted)
-    widths = itertools.count(WIDTHS[host], 2)  # sinusoidal positions come in pairs
+    step = 4 if full_size else 2  # attention's heads divide a width, and sinusoidal positions come in pairs
+    factors = (wider / width for wider in itertools.count(width, step))
     return next(
-        width
-        for width in widths
-        if _parameters(build_host(host, *shape, wider=width / WIDTHS[host])) >= _parameters(adapted)
+        f for f in factors if _parameters(build_host(host, shape, full_size, f)) >= _parameters(adapted)
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from benchmarks.papers.pcr_paper.experiments import GALAXY, RIVALS, VARIANTS
+from benchmarks.papers.pcr_paper.experiments import GALAXY, RIVALS, SMALL_SETS, TIMED, VARIANTS
 from benchmarks.papers.results import Results
 from benchmarks.papers.sources import GALAXIES
 from benchmarks.papers.tables import Cell
@@ -48,14 +48,14 @@ def backbone_claims(backbone: str, cells: Sequence[Cell]) -> Iterator[Claim]:
         for loser in ("Input", "Identity + input"):
             yield claim(f"Persistent ID beats {loser}", "Persistent ID", [loser])
     yield claim("the joint fit beats the frozen one", "Joint", ["Persistent ID"])
-    if backbone == "DLinear":
-        yield claim("the joint fit takes less time", "Joint", ["Persistent ID"], "cpu_seconds")
-    else:
-        yield claim("the frozen fit takes less time", "Persistent ID", ["Joint"], "cpu_seconds")
     yield claim("PCR-K4 beats MoLE, CCM and VE", "PCR-K4", RIVALS)
     yield claim("it beats them in MAE too (not the paper's claim)", "PCR-K4", RIVALS, "test_mae")
-    yield claim("it has fewer parameters than they", "PCR-K4", RIVALS, "parameters")
-    yield claim("it has a lower latency than they", "PCR-K4", RIVALS, "latency_ms")
+    # A mean over the three would hide a tie with VE behind MoLE's cost.
+    yield claim("it has fewer parameters than VE", "PCR-K4", ["VE"], "parameters")
+    pairs = [
+        (TIMED[backbone]["PCR-K4"].on(data, 96), TIMED[backbone]["VE"].on(data, 96)) for data in SMALL_SETS
+    ]
+    yield Claim(f"{backbone}: it has a lower latency than VE", pairs, figure="latency_ms")
 
 
 def galaxy_claims() -> Iterator[Claim]:

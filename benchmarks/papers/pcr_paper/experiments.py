@@ -11,6 +11,7 @@ The stages of the standard part are done together with the DPR paper's of the sa
 
 from collections.abc import Iterable, Sequence
 
+from benchmarks.papers.pcr_paper.latency import time_window
 from benchmarks.papers.pcr_paper.training import train
 from benchmarks.papers.plan import SEEDS, Experiment, Run, Variant, cross
 from benchmarks.papers.sources import GALAXIES, MANY_CHANNEL_SETS, PCR_SETS
@@ -39,6 +40,10 @@ def corrections(frozen: Variant) -> dict[str, Variant]:
 
 
 VARIANTS = {name: corrections(Variant(model)) for name, model in BACKBONES.items()}
+TIMED = {
+    name: {label: variants[label].but(timed=True) for label in ("Frozen", "PCR-K4", *RIVALS)}
+    for name, variants in VARIANTS.items()
+}
 # An epoch of GalaxyTS is four million series, which is plenty for one linear map.
 GALAXY = {
     label: variant
@@ -75,5 +80,11 @@ def _galaxy() -> Experiment:
     return Experiment("galaxy", "PCR on GalaxyTS", train, [first, [], [], others], first + others)
 
 
-PCR = _pcr()
-EXPERIMENTS = (PCR, _galaxy())
+def _latency() -> Experiment:
+    timed = [variant for variants in TIMED.values() for variant in variants.values()]
+    title, grid = "One window's time with PCR-K4, MoLE, CCM and VE", cross(timed, PCR_SETS, SEEDS, [96, 720])
+    return Experiment("latency", title, time_window, [cross(timed, SMALL_SETS, SEEDS, [96])], grid)
+
+
+PCR, LATENCY = _pcr(), _latency()
+EXPERIMENTS = (PCR, _galaxy(), LATENCY)

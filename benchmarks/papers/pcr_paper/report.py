@@ -6,11 +6,11 @@ from matplotlib.figure import Figure
 
 from benchmarks.papers.figures import claims_figure
 from benchmarks.papers.pcr_paper.claims import backbone_claims, galaxy_claims, judged_cells
-from benchmarks.papers.pcr_paper.experiments import GALAXY, PCR, VARIANTS
+from benchmarks.papers.pcr_paper.experiments import GALAXY, LATENCY, PCR, TIMED, VARIANTS
 from benchmarks.papers.pcr_paper.training import LOOKBACK
 from benchmarks.papers.results import Results
 from benchmarks.papers.sources import GALAXIES, SOURCES
-from benchmarks.papers.tables import cells, change, claims_table, markdown, mean, spread
+from benchmarks.papers.tables import cells, change, claims_table, group, markdown, mean, spread
 from benchmarks.papers.verdicts import Claim
 from dpr.galaxy import exact_errors
 
@@ -46,17 +46,24 @@ def _details(results: Results) -> str:
     for name, variants in VARIANTS.items():
         for data, horizon in cells(PCR):
             runs = {label: variant.on(data, horizon) for label, variant in variants.items()}
-            found = {label: run for label, run in runs.items() if results.over_seeds(run)}
-            for place, (label, run) in enumerate(found.items()):
+            for run, start in group(results, f"{name}, {data}-{horizon}", runs).items():
                 rows.append([
-                    "" if place else f"{name}, {data}-{horizon}", label, len(results.over_seeds(run)),
-                    spread(results, run, form=".4f"), spread(results, run, "test_mae", ".4f"),
+                    *start, spread(results, run, form=".4f"), spread(results, run, "test_mae", ".4f"),
                     mean(results, run, "alpha", ".2f"), mean(results, run, "parameters"),
-                    mean(results, run, "cpu_seconds"), mean(results, run, "latency_ms", ".2f"),
+                    mean(results, run, "cpu_seconds"),
                 ])  # fmt: skip
-    return markdown(
-        ["On", "Variant", "Seeds", "MSE", "MAE", "alpha", "Parameters", "Fit, s", "Latency, ms"], rows
-    )
+    return markdown(["On", "Variant", "Seeds", "MSE", "MAE", "alpha", "Parameters", "Fit, s"], rows)
+
+
+def _latency(results: Results) -> str:
+    rows = []
+    for name, variants in TIMED.items():
+        for data, horizon in cells(LATENCY):
+            runs = [variant.on(data, horizon) for variant in variants.values()]
+            if results.over_seeds(runs[0], "latency_ms"):
+                times = (spread(results, run, "latency_ms", ".2f") for run in runs)
+                rows.append([f"{name}, {data}-{horizon}", mean(results, runs[0], "threads"), *times])
+    return markdown(["Milliseconds", "Threads", *TIMED["DLinear"]], rows)
 
 
 def _galaxy(results: Results) -> str:
@@ -76,6 +83,7 @@ BLOCKS: dict[str, Callable[[Results], str]] = {
     "pcr-claims": _claims,
     "pcr-changes": _changes,
     "pcr-details": _details,
+    "latency": _latency,
     "galaxy": _galaxy,
 }
 FIGURES: dict[str, Callable[[Results], Figure]] = {

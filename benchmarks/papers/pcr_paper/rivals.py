@@ -9,11 +9,13 @@ docs/papers.md says where each departs from its paper.
 import copy
 from typing import Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.papers.auxiliary import with_loss
+from dpr.data.windows import Scaler
 from dpr.hosts.tap import Tap
 
 EXPERTS, RANK = 8, 16  # PCR-K4's bank
@@ -105,3 +107,13 @@ class Rival(nn.Module):
         super().train(mode)
         self.backbone.eval()
         return self
+
+
+def build_rival(name: str, backbone: nn.Module, window: Tensor, calendar: np.ndarray | None) -> Rival:
+    """Only MoLE has a `calendar`: that of the training rows, [rows, T]."""
+    _, lookback, channels = window.shape
+    if calendar is not None:
+        return Rival(
+            backbone, MoLE(channels, *(torch.tensor(a).float() for a in Scaler.fit(calendar))), window
+        )
+    return Rival(backbone, {"CCM": CCM(lookback), "VE": VE(channels)}[name], window)

@@ -7,9 +7,7 @@ A run's model is a built-in one. With no options it is the frozen backbone. Its 
 """
 
 import json
-import statistics
 import time
-import timeit
 from dataclasses import replace
 from typing import Any
 
@@ -21,33 +19,40 @@ from torch import Tensor
 
 from benchmarks.papers.datasets import load
 from benchmarks.papers.fitting import errors, fit
-from benchmarks.papers.pcr_paper.rivals import CCM, VE, MoLE, Rival
-from benchmarks.papers.plan import Folders, Record, Run
+from benchmarks.papers.pcr_paper.rivals import build_rival
+from benchmarks.papers.plan import Record, Run, Setup
 from benchmarks.papers.sources import SOURCES
 from dpr import Forecaster
-from dpr.data.windows import Scaler, Windows
+from dpr.data.windows import Windows
 from dpr.runs import is_run
 from dpr.scoring import score
 from dpr.training import seeded
 
 LOOKBACK = 96
-# Far narrower than the paper's, so that a CPU can train them.
-SIZES: dict[str, dict[str, int]] = {
-    "dlinear": {},
+_SIZES: dict[str, dict[str, int]] = {
     "patchtst": {"d_model": 16, "hidden": 32, "num_layers": 1, "num_heads": 1},
     "itransformer": {"d_model": 64, "hidden": 64, "num_layers": 1, "num_heads": 1},
 }
-_TIMED_CALLS = 21
+_FULL_SIZE = {
+    "d_model": 512,
+    "hidden": 2048,
+    "num_layers": 2,
+    "num_heads": 8,
+}  # Time-Series-Library's defaults
 
 
-def train(run: Run, folders: Folders) -> Record:
-    frame = load(run.data, folders.data, folders.download, run.seed)
-    frozen, record = _backbone(replace(run, options=_limit(run)), frame, folders)
+def train(run: Run, setup: Setup) -> Record:
+    frame = load(run.data, setup.data, setup.download, run.seed)
+    frozen, record = _backbone(replace(run, options=_limit(run)), frame, setup)
     if "pcr" in run.options:
         return _pcr(frozen, run, frame)
     if "rival" in run.options:
-        return _rival(frozen, run, frame, folders)
-    return record | {"latency_ms": _latency(frozen)}
+        return _rival(frozen, run, frame, setup)
+    return record
+
+
+def sizes(model: str, full_size: bool) -> dict[str, int]:
+    return {} if model == "dlinear" else _FULL_SIZE if full_size else _SIZES[model]
 
 
 def calendar(frame: pd.DataFrame, step: str | None) -> np.ndarray:
@@ -65,12 +70,12 @@ def calendar(frame: pd.DataFrame, step: str | None) -> np.ndarray:
     return np.stack(shares, 1) - 0.5
 
 
-def _backbone(run: Run, frame: pd.DataFrame, folders: Folders) -> tuple[Forecaster, Record]:
-    saved, record = folders.scratch / run.digest, folders.scratch / f"{run.digest}.json"
-    with FileLock(folders.scratch / f"{run.digest}.training"):  # another worker waits for this one's
+def _backbone(run: Run, frame: pd.DataFrame, setup: Setup) -> tuple[Forecaster, Record]:
+    saved, record = setup.scratch / run.digest, setup.scratch / f"{run.digest}.json"
+    with FileLock(setup.scratch / f"{run.digest}.training"):  # another worker waits for this one's
         if not is_run(saved):
-            forecaster = _forecaster(run, run.model, model_options=SIZES[run.model])
-            record.write_text(json.dumps(fit(forecaster, frame, run, folders)))
+            forecaster = _forecaster(run, run.model, model_options=sizes(run.model, setup.full_size))
+            record.write_text(json.dumps(fit(forecaster, frame, run, setup)))
             forecaster.save(saved, overwrite=True)
     return Forecaster.load(saved), json.loads(record.read_text())
 
@@ -84,24 +89,21 @@ def _pcr(frozen: Forecaster, run: Run, frame: pd.DataFrame) -> Record:
         "alpha": report["alpha"],
         "parameters": report["parameters"] + unfrozen,
         "cpu_seconds": round(seconds, 1),
-        "latency_ms": _latency(corrected),
     }
 
 
-def _rival(frozen: Forecaster, run: Run, frame: pd.DataFrame, folders: Folders) -> Record:
+def _rival(frozen: Forecaster, run: Run, frame: pd.DataFrame, setup: Setup) -> Record:
     data, channels = frozen.prepare(frame), len(frozen.columns)
+    name, known = run.options["rival"], None
+    if name == "MoLE":
+        dates = calendar(frame, SOURCES[run.data].step)
+        known = dates[data.split.train]
+        frame = frame.assign(**{f"calendar {i}": column for i, column in enumerate(dates.T)})
     with seeded(run.seed, frozen.device):
-        router: torch.nn.Module
-        if run.options["rival"] == "MoLE":
-            dates = calendar(frame, SOURCES[run.data].step)
-            router = MoLE(channels, *(torch.tensor(a).float() for a in Scaler.fit(dates[data.split.train])))
-            frame = frame.assign(**{f"calendar {i}": column for i, column in enumerate(dates.T)})
-        else:
-            router = {"CCM": CCM(LOOKBACK), "VE": VE(channels)}[run.options["rival"]]
-        rival = Rival(frozen.network, router, next(data.training.batches(1))[0])
+        rival = build_rival(name, frozen.network, next(data.training.batches(1))[0], known)
     batch_size = frozen.recipe.windows_per_batch(channels)  # which a calendar must not change
     forecaster = _forecaster(run, rival, batch_size=batch_size)
-    record = fit(forecaster, frame, run, folders) | {"latency_ms": _latency(forecaster)}
+    record = fit(forecaster, frame, run, setup)
     if len(forecaster.columns) > channels:
         data = forecaster.prepare(frame)
         parts = {"validation": data.validation, "test": data.test}
@@ -128,11 +130,3 @@ def _forecaster(run: Run, model: str | torch.nn.Module, **options: Any) -> Forec
 
 def _limit(run: Run) -> dict[str, Any]:
     return {"epochs": run.options["epochs"]} if "epochs" in run.options else {}
-
-
-@torch.no_grad()
-def _latency(forecaster: Forecaster) -> float:
-    """The median for one window, in CPU time, which other workers disturb far less than the clock's."""
-    window = torch.ones(1, LOOKBACK, len(forecaster.columns), device=forecaster.device).cumsum(1)
-    timer = timeit.Timer(lambda: forecaster.network(window).cpu(), timer=time.process_time)
-    return round(1000 * statistics.median(timer.repeat(_TIMED_CALLS, 1)), 3)
