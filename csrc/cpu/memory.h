@@ -42,6 +42,7 @@ struct Span {
   uintptr_t start;
   Index bytes;
 
+  DPR_INLINE uintptr_t last() const { return start + bytes - 1; }
   DPR_INLINE Span piece(Index i, Index pieces) const { return {start + bytes * i / pieces, bytes / pieces}; }
 };
 
@@ -57,18 +58,27 @@ inline void advise_huge_pages([[maybe_unused]] Span output) {
 #endif
 }
 
+// A prefetch of a page that was never written walks the page tables each time, which can slow a product
+// tenfold. The span must be this thread's alone, and be overwritten later.
+inline void map_pages(Span output) {
+  constexpr uintptr_t kPage = 4096;
+  for (uintptr_t at = output.start; at < output.start + output.bytes; at = (at | (kPage - 1)) + 1) {
+    *reinterpret_cast<volatile char*>(at) = 0;
+  }
+}
+
 // A large product leaves the memory system idle, so on each step it fetches a little of two spans in turn.
 class Prefetcher {
  public:
   Prefetcher(Span first, Span second, Index steps)
-      : now_(first.bytes ? first.start : uintptr_t(this)),
-        next_(second.bytes ? second.start : now_),
+      : now_(first.bytes ? first.last() : (second.bytes ? second.last() : uintptr_t(this))),
+        next_(second.bytes ? second.last() : now_),
         stride_(min_of<Index>(64, ceil_div(2 * max_of(first.bytes, second.bytes), steps))) {}
 
-  // A prefetch never faults, so running past a span's end is harmless.
+  // Downwards: the stride is rounded up, and the pages after a span may not be mapped yet.
   DPR_INLINE void step() {
     __builtin_prefetch(reinterpret_cast<const void*>(now_), 0, 2);
-    const uintptr_t later = now_ + stride_;
+    const uintptr_t later = now_ - stride_;
     now_ = next_;
     next_ = later;
   }

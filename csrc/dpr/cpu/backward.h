@@ -65,12 +65,18 @@ class BackwardWorker {
       }
       if (!wants_dh) return;
       through_activation(tile, w, sums);
+      map_pages(own_rows(tile, call.dx));
       for (Index b = blocks.begin; b < blocks.end; ++b) through_block(tile, b, w, sums, call);
     });
     if (plan_.folds() && Sums::wants_projection(plan_, grads)) unfold(plan_, w, sums);
   }
 
  private:
+  // Nothing in a sliced call, whose parts share each row.
+  Span own_rows(const Tile& tile, void* dx) const {
+    return token_span(plan_, plan_.sliced ? nullptr : dx, tile.own);
+  }
+
   // Stages x and dy, and leaves dm @ basis.T in dpatterns_. The part's own blocks go last, and so stay
   // staged.
   void through_modulation(const Tile& tile, Range own, const Weights& w, const Sums& sums,
@@ -151,7 +157,7 @@ class BackwardWorker {
                      const Backward& call) const {
     const Index own = tile.own.size(), first = tile.first_own_row();
     const Span next_x = next_span(plan_, tile, call.x), next_dy = next_span(plan_, tile, call.dy);
-    const Span dx = token_span(plan_, call.dx, tile.own);
+    const Span dx = own_rows(tile, call.dx);
     if (call.dx)
       routing_.modulate(plan_, w, b, first, own, dy_.block(b), slots_.from(first), dx_, kBlockPitch);
     for (int i = 0; i < plan_.products(); ++i) {

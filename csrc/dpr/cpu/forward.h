@@ -22,7 +22,9 @@ class ForwardWorker {
   void run(const Forward& call, const Weights& w, int part) const {
     for_each_tile(plan_, part, [&](const Tile& tile, bool new_gaps) {
       stage(call, tile, new_gaps, part);
-      project(tile, w, token_span(plan_, call.y, tile.own), next_span(plan_, tile, call.x));
+      const Span y = token_span(plan_, call.y, tile.own);
+      map_pages(y);
+      project(tile, w, y, next_span(plan_, tile, call.x));
       finish(call, tile, w, part);
     });
   }
