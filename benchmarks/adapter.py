@@ -162,8 +162,10 @@ def measure(host: str, channels: int, seconds: float) -> dict[str, Any]:
                 flush.add_(1)
                 rounds[-1].append(step())
     (layer,) = dpr_layers(models[1])
-    tokens = sum(x.numel() for x in inputs) // layer.d_model
-    flops = Case(tokens, 1, layer.d_model, layer.kernel_sizes).flops(backward=True)
+    shapes: list[torch.Size] = []
+    layer.register_forward_pre_hook(lambda _, given: shapes.append(given[0].shape))
+    models[1](inputs)
+    flops = sum(Case(s[:-2].numel(), s[-2], s[-1], layer.kernel_sizes).flops(backward=True) for s in shapes)
     result: dict[str, Any] = {
         "host": host,
         "shape": list(inputs[0].shape),
