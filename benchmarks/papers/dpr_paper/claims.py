@@ -5,6 +5,7 @@ from statistics import geometric_mean
 
 from benchmarks.papers.dpr_paper.experiments import (
     DPRNET,
+    HOST_SETS,
     MIXTURES,
     PLAIN,
     TIMED,
@@ -29,8 +30,7 @@ DPRNET_MSE = {
     "ETTm2": (0.178,),
     "Weather": (0.172,),
 }
-# Table 10: the baselines, on these two sets.
-HOST_SETS = ("ILI", "COVID19")
+# Table 10: the baselines, on each of HOST_SETS.
 BASELINE_MSE = {
     "Informer": (7.005, 0.824),
     "Crossformer": (4.736, 0.609),

@@ -17,6 +17,7 @@ FIRST, OTHERS = SEEDS[:1], SEEDS[1:]
 ALL, LATER = slice(None), slice(1, None)
 SMALL_SETS = ("ILI", "COVID19", "VIX", "NABCPU", "Sunspots", "Exchange")
 LARGE_SETS = ("ETTm1", "ETTm2", "Weather")
+HOST_SETS = ("ILI", "COVID19")
 SCALED_HOSTS = ("PatchTST", "TimesNet", "TimeFilter")
 
 DPRNET = Variant("dprnet")
@@ -92,8 +93,8 @@ def _dprnet() -> Experiment:
 
 
 def _baselines() -> Experiment:
-    models, sets = [DPRNET, *map(bare, BASELINES)], ("ILI", "COVID19")
-    stages = [cross(models, sets, FIRST), [], cross(models, sets, OTHERS)]
+    models = [DPRNET, *map(bare, BASELINES)]
+    stages = [cross(models, HOST_SETS, FIRST), [], cross(models, HOST_SETS, OTHERS)]
     title = "DPRNet against eight baselines"
     return Experiment("baselines", title, train, stages, cross(models, DPR_SETS, SEEDS, ALL))
 
@@ -107,8 +108,8 @@ def _search() -> Experiment:
 
 
 def _adapter() -> Experiment:
-    pairs, sets = [variant for host in HOSTS for variant in (bare(host), Variant(host))], ("ILI", "COVID19")
-    stages = [cross(pairs, sets, FIRST), [], cross(pairs, sets, OTHERS)]
+    pairs = [variant for host in HOSTS for variant in (bare(host), Variant(host))]
+    stages = [cross(pairs, HOST_SETS, FIRST), [], cross(pairs, HOST_SETS, OTHERS)]
     title = "Seven backbones with and without the adapter"
     return Experiment("adapter", title, train, stages, cross(pairs, DPR_SETS, SEEDS, ALL))
 

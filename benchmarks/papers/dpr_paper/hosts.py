@@ -1,6 +1,6 @@
 """The DPR paper's backbones, built by their own libraries, as modules from [B, L, C] to [B, H, C].
 
-But for `full_size` they are far narrower than the paper's. None is given calendar features.
+Without `full_size` they are far narrower than the paper's. None is given calendar features.
 """
 
 import importlib

@@ -9,8 +9,17 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.papers.dpr_paper import experiments
-from benchmarks.papers.dpr_paper.claims import BASELINE_MSE, CLAIMS, DPRNET_MSE, HOST_SETS
-from benchmarks.papers.dpr_paper.experiments import CURVES, DPRNET, LAYERS, PLAIN, TIMED, bare, searched
+from benchmarks.papers.dpr_paper.claims import BASELINE_MSE, CLAIMS, DPRNET_MSE
+from benchmarks.papers.dpr_paper.experiments import (
+    CURVES,
+    DPRNET,
+    HOST_SETS,
+    LAYERS,
+    PLAIN,
+    TIMED,
+    bare,
+    searched,
+)
 from benchmarks.papers.dpr_paper.hosts import BASELINES, HOSTS
 from benchmarks.papers.figures import claims_figure
 from benchmarks.papers.plan import Run, Variant

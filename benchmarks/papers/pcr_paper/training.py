@@ -33,12 +33,8 @@ _SIZES: dict[str, dict[str, int]] = {
     "patchtst": {"d_model": 16, "hidden": 32, "num_layers": 1, "num_heads": 1},
     "itransformer": {"d_model": 64, "hidden": 64, "num_layers": 1, "num_heads": 1},
 }
-_FULL_SIZE = {
-    "d_model": 512,
-    "hidden": 2048,
-    "num_layers": 2,
-    "num_heads": 8,
-}  # Time-Series-Library's defaults
+# Time-Series-Library's defaults.
+_FULL_SIZE = {"d_model": 512, "hidden": 2048, "num_layers": 2, "num_heads": 8}
 
 
 def train(run: Run, setup: Setup) -> Record:
