@@ -38,7 +38,7 @@ class DPR(nn.Module):
         kernel_sizes: the width of each depthwise convolution along L.
         context_dim: the size d_c of the routing query; max(16, d // 4) unless given.
         causal: no position sees a later one.
-        top_k: route each token to its k best patterns only. Runs on the reference.
+        top_k: route each token to its k best patterns only.
         tau: the initial sharpness of the routing.
         gamma: the initial strength of the modulation.
         backend: as for `fused_dpr`.
@@ -101,18 +101,29 @@ class DPR(nn.Module):
         nn.init.constant_(self.tau, self.initial_tau)
         nn.init.constant_(self.gamma, self.initial_gamma)
 
-    def forward(self, x: Tensor, return_routing: bool = False) -> Any:
-        """Return y, or y and each token's routing weights [..., L, K]."""
+    def forward(self, x: Tensor, return_routing: bool = False, *, mask: Tensor | None = None) -> Any:
+        """Return y, or y and each token's routing weights [..., L, K].
+
+        `mask` is bool [..., L], and true for real tokens. Padding then has no effect on them.
+        """
         if not self._records:
-            return self._apply_op(x, return_routing)
-        y, routing = self._apply_op(x, True)
-        for record in self._records:
-            record.append(routing.detach())
+            return self._apply_op(x, return_routing, mask)
+        y, routing = self._record(*self._apply_op(x, True, mask))
         return (y, routing) if return_routing else y
 
-    def modulation(self, x: Tensor) -> Tensor:
+    def step(
+        self, x: Tensor, state: Tensor | None = None, *, mask: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Run a causal layer on the next chunk [..., L, d] of a sequence, and return y and the new state.
+
+        The state is None at the start, and afterwards the latest inputs, [..., max(kernel_sizes) - 1, d].
+        """
+        *outputs, state = self._apply_op(x, bool(self._records), mask, state, True)
+        return self._record(*outputs)[0] if self._records else outputs[0], state
+
+    def modulation(self, x: Tensor, *, mask: Tensor | None = None) -> Tensor:
         """Return gamma * m, the relative change that the layer makes to each element of x."""
-        routing = self._apply_op(x, True)[1]
+        routing = self._apply_op(x, True, mask)[1]
         return self.gamma * (routing @ self.basis.to(routing.dtype))
 
     def backend_for(self, x: Tensor) -> str:
@@ -136,9 +147,14 @@ class DPR(nn.Module):
                 state_dict[prefix + ours] = state_dict.pop(prefix + theirs)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
-    def _apply_op(self, x: Tensor, return_routing: bool) -> Any:
-        arguments: Any = *self._operands(), self.causal, self.top_k, return_routing, self.backend
+    def _apply_op(self, x: Tensor, return_routing: bool, *rest: Any) -> Any:
+        arguments: Any = *self._operands(), self.causal, self.top_k, return_routing, self.backend, *rest
         return fused_dpr(x, *arguments)
+
+    def _record(self, y: Tensor, routing: Tensor) -> tuple[Tensor, Tensor]:
+        for record in self._records:
+            record.append(routing.detach())
+        return y, routing
 
     def _operands(self) -> tuple[Any, ...]:
         lists, indices = self._modules, [str(i) for i in range(len(self.kernel_sizes))]

@@ -1,9 +1,9 @@
 """Fused kernels for Dynamic Pattern Recalibration, as differentiable PyTorch ops."""
 
-from dpr_kernels.availability import Availability, SlowBackendWarning, backends
-from dpr_kernels.ceiling import cpu_peak_flops
+from dpr_kernels.dispatch.availability import Availability, SlowBackendWarning, backends
 from dpr_kernels.dpr.api import backend_for, fused_dpr
 from dpr_kernels.ridge.api import ridge_backend_for, sparse_ridge_solve
+from dpr_kernels.runtime.cpu_peak import cpu_peak_flops
 
 __all__ = [
     "Availability",

@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import dpr_kernels
-from dpr_kernels import ordinary
+from dpr_kernels.dispatch import fast_path
 
 # Triton reads this when it is imported. With no GPU, the real kernels run in its interpreter.
 if not torch.cuda.is_available():
@@ -44,7 +44,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def _no_call_is_remembered():
     """Tests patch which back ends there are and what they take, which no program can change."""
-    ordinary.verdicts.clear()
+    fast_path.plan_cache.clear()
 
 
 @pytest.fixture

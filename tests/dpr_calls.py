@@ -25,6 +25,10 @@ def make_call(shape=(3, 5, 24), widths=(3, 7), context=16, patterns=8, dtype=tor
         values = mean + scale * torch.randn(size, generator=generator)
         return values.to(device, dtype).requires_grad_()
 
+    if options.pop("masked", False):  # padding on either side, and holes
+        options["mask"] = (torch.rand(shape[:-1], generator=torch.Generator().manual_seed(2)) < 0.7).to(
+            device
+        )
     return {
         "x": draw(*shape, dtype=dtype),
         "conv_weights": [draw(d, 1, k, scale=k**-0.5) for k in widths],
@@ -40,11 +44,12 @@ def make_call(shape=(3, 5, 24), widths=(3, 7), context=16, patterns=8, dtype=tor
 
 
 def named_tensors(call):
+    """All but the mask."""
     found = {}
     for name, value in call.items():
         if isinstance(value, list):
             found |= {f"{name}[{i}]": tensor for i, tensor in enumerate(value)}
-        elif isinstance(value, torch.Tensor):
+        elif isinstance(value, torch.Tensor) and name != "mask":
             found[name] = value
     return found
 
@@ -59,7 +64,7 @@ def map_tensors(call, change):
             return change(value.detach()).requires_grad_(value.requires_grad)
         return value
 
-    return {name: leaf(value) for name, value in call.items()}
+    return {name: value if name == "mask" else leaf(value) for name, value in call.items()}
 
 
 def only_training(call, *names):
@@ -81,7 +86,7 @@ def with_tensors(call, tensors):
             return [next(remaining) for _ in value]
         return next(remaining) if isinstance(value, torch.Tensor) else value
 
-    return {name: replace(value) for name, value in call.items()}
+    return {name: value if name == "mask" else replace(value) for name, value in call.items()}
 
 
 def as_function(call, backend):
@@ -93,9 +98,11 @@ def as_function(call, backend):
     return function, tuple(named_tensors(call).values())
 
 
-def operands(call):
+def operands(call, causal=False, return_routing=False, history=0):
     """The arguments that each of `torch.ops.dpr_kernels`' DPR ops starts with."""
-    return call["x"], call["conv_weights"], call["conv_biases"], *(call[name] for name in OTHER_PARAMETERS)
+    tensors = call["x"], call.get("mask"), call["conv_weights"], call["conv_biases"]
+    options = causal, call.get("top_k"), return_routing, history, None
+    return *tensors, *(call[name] for name in OTHER_PARAMETERS), *options
 
 
 class Layer(torch.nn.Module):
@@ -120,7 +127,12 @@ def eager(x, conv_weights, conv_biases, proj_weight, proj_bias, centroids, basis
     def cast(value):
         return value.to(x.dtype) if isinstance(value, torch.Tensor) else value
 
-    channels_first = x.reshape(-1, *x.shape[-2:]).transpose(1, 2)
+    real = (
+        torch.ones_like(x[..., :1], dtype=torch.bool)
+        if options.get("mask") is None
+        else options["mask"][..., None]
+    )
+    channels_first = x.masked_fill(~real, 0).reshape(-1, *x.shape[-2:]).transpose(1, 2)
     branches = []
     for weight, bias in zip(conv_weights, conv_biases or [None] * len(conv_weights), strict=True):
         channels, _, width = weight.shape
@@ -134,7 +146,7 @@ def eager(x, conv_weights, conv_biases, proj_weight, proj_bias, centroids, basis
     if options.get("top_k"):
         kth_best = logits.sort(descending=True).values[..., options["top_k"] - 1, None]
         logits = logits.masked_fill(logits < kth_best, -torch.inf)
-    routing = logits.softmax(-1).reshape(*x.shape[:-1], -1)
+    routing = logits.softmax(-1).reshape(*x.shape[:-1], -1) * real
     y = x * (1 + cast(gamma) * (routing @ cast(basis)))
     return (y, routing) if options.get("return_routing") else y
 

@@ -1,4 +1,4 @@
-"""The public face of the DPR op."""
+"""The public functions of the DPR op."""
 
 from collections.abc import Sequence
 from numbers import Real
@@ -7,18 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpr_kernels.availability import warn_once
-from dpr_kernels.checks import check_storages
-from dpr_kernels.choice import choose, load
-from dpr_kernels.dpr.checks import check, check_options, names, reference_only
-from dpr_kernels.dpr.function import run_kernels
-from dpr_kernels.dpr.launch import Job, is_readable
-from dpr_kernels.dpr.operands import Params, unflatten
-from dpr_kernels.dpr.ops import OPERANDS
-from dpr_kernels.dpr.reference import reference
-from dpr_kernels.library import define_composite
-from dpr_kernels.modes import compile_cache_tag, needs_plain_pytorch, undisturbed, with_memory
-from dpr_kernels.ordinary import recall
+from dpr_kernels.dispatch.plan import plan_call
+from dpr_kernels.dispatch.route import call
+from dpr_kernels.dpr.function import OP
+from dpr_kernels.dpr.operands import Options, Params
+from dpr_kernels.dpr.streaming import next_state, with_state
 
 
 def fused_dpr(
@@ -35,6 +28,9 @@ def fused_dpr(
     top_k: int | None = None,
     return_routing: bool = False,
     backend: str = "auto",
+    mask: Tensor | None = None,
+    state: Tensor | None = None,
+    return_state: bool = False,
 ) -> Any:
     """Rescale each token's features from its local context.
 
@@ -54,21 +50,23 @@ def fused_dpr(
         tau: the routing's sharpness, a one-element tensor or a float.
         gamma: the modulation's strength, likewise.
         causal: pad on the left only, so that no position sees a later one.
-        top_k: take the softmax over each token's k best logits. Runs on the reference.
+        top_k: take the softmax over each token's k largest logits.
         return_routing: also return pi, [..., L, K], differentiable and in at least fp32.
         backend: "auto", "reference", "cpu", "triton" or "cuda".
+        mask: bool [..., L], true for real tokens. The convolutions read a padded token as zero, whatever it
+            holds. Its y is its x, its pi is zero, and it adds nothing to any parameter's gradient.
+        state: what `return_state` gave for the chunk before x, or None at a sequence's start. Needs `causal`.
+        return_state: also return the state after x: the last max(k_i) - 1 inputs, [..., max(k_i) - 1, d].
 
     Returns:
-        y, with x's shape and dtype; or (y, pi).
+        y, with x's shape and dtype; or a tuple of y and then those of pi and the state that were asked for.
     """
     params = _gather(x, conv_weights, conv_biases, proj_weight, proj_bias, centroids, basis, tau, gamma)
-    if torch.compiler.is_dynamo_compiling() and not needs_plain_pytorch():
-        # Dynamo records one node, and never has to trace back-end probes or the autograd Function.
-        options = (causal, top_k, return_routing, backend, compile_cache_tag())
-        outputs = torch.ops.dpr_kernels.fused_dpr(x, *params, *options)
-    else:
-        outputs = undisturbed(_run, x, params, causal, top_k, return_routing, backend)
-    return (outputs[0], outputs[1]) if return_routing else outputs[0]
+    inputs, options = _describe(x, mask, state, params, causal, top_k, return_routing, return_state)
+    outputs = call(OP, inputs, options, backend)
+    if return_state:
+        return *outputs, next_state(inputs[0], inputs[1], options.history)
+    return tuple(outputs) if return_routing else outputs[0]
 
 
 def backend_for(
@@ -85,11 +83,14 @@ def backend_for(
     top_k: int | None = None,
     return_routing: bool = False,
     backend: str = "auto",
+    mask: Tensor | None = None,
+    state: Tensor | None = None,
+    return_state: bool = False,
 ) -> str:
     """Name the back end that `fused_dpr` would use for these arguments, without running it."""
     params = _gather(x, conv_weights, conv_biases, proj_weight, proj_bias, centroids, basis, tau, gamma)
-    arguments = (x, *params.flat()), len(params.conv_weights), causal, top_k, return_routing, backend
-    return _plan(*arguments, plain=needs_plain_pytorch())[0]
+    inputs, options = _describe(x, mask, state, params, causal, top_k, return_routing, return_state)
+    return plan_call(OP, inputs, options, backend).backend
 
 
 def _as_list(name: str, tensors: Any) -> list[Any]:
@@ -119,40 +120,17 @@ def _gather(x: Tensor, conv_weights: Any, conv_biases: Any, *rest: Any) -> Param
     return Params(weights, biases, proj_weight, proj_bias, centroids, basis, tau, gamma)
 
 
-def _plan(
-    inputs: Sequence[Any], branches: int, *options: Any, plain: bool = False
-) -> tuple[str, str | None, Job | None]:
-    """Check a call. Return its back end, why `auto` passed over a faster one, and the job for a kernel."""
-    x, (causal, top_k, return_routing, backend) = inputs[0], options
-    sizes = check(x, unflatten(inputs[1:], branches))
-    check_options(causal, top_k, return_routing, sizes.patterns)
-    backend, passed_over = choose("dpr", backend, x, sizes, plain, reference_only(x, top_k))
-    job = None if backend == "reference" else Job(load("dpr", backend), sizes, is_readable(inputs[1:]))
-    return backend, passed_over, job
+def _autocast_dtype(x: Any) -> torch.dtype | None:
+    device = "cuda" if isinstance(x, Tensor) and x.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 
-def _run(
-    x: Tensor, params: Params[Tensor], causal: bool, top_k: int | None, return_routing: bool, backend: str
-) -> Sequence[Tensor]:
-    inputs = (x, *params.flat())
-    arguments = inputs, len(params.conv_weights), causal, top_k, return_routing, backend
-    ordinary = recall(_plan, *arguments)
-    backend, passed_over, job = ordinary or _plan(*arguments, plain=needs_plain_pytorch())
-    if passed_over:
-        warn_once(f"fused_dpr takes the slower back end {backend!r}, because {passed_over}")
-    if job:
-        return run_kernels(job if ordinary else None, inputs, params, causal, backend, return_routing)
-    if not ordinary:
-        check_storages(names(params), with_memory(inputs))
-    return reference(x, params, causal, top_k)[: 1 + return_routing]
-
-
-def _composite(x: Tensor, *arguments: Any) -> list[Tensor]:
-    return list(_run(x, Params(*arguments[:8]), *arguments[8:12]))
-
-
-define_composite(
-    f"fused_dpr({OPERANDS}, bool causal, int? top_k, bool return_routing, str backend, "
-    "str cache_tag='') -> Tensor[]",
-    _composite,
-)
+def _describe(
+    x: Tensor, mask: Tensor | None, state: Tensor | None, params: Params[Tensor], *flags: Any
+) -> tuple[tuple[Any, ...], Options]:
+    causal, top_k, return_routing, return_state = flags
+    history = 0
+    if state is not None or return_state is not False:
+        x, mask, history = with_state(x, mask, state, params.conv_weights, causal, return_state)
+    options = Options(len(params.conv_weights), causal, top_k, return_routing, history, _autocast_dtype(x))
+    return (x, mask, *params.flat()), options

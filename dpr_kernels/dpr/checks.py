@@ -5,20 +5,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpr_kernels.checks import check_tensor, wrong_shape
-from dpr_kernels.dpr.operands import Params, Sizes
+from dpr_kernels.dispatch.tensor_checks import check_tensor, wrong_shape
+from dpr_kernels.dpr.operands import Options, Params, Sizes
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _DOUBLE = (torch.float64,)
 _FLOATS = KERNEL_DTYPES + _DOUBLE
 
 
-def check(x: Tensor, params: Params[Tensor]) -> Sizes:
-    """Raise unless the arguments make a valid call, and return its sizes."""
+def check_tokens(x: Tensor, mask: Tensor | None) -> None:
     shape = check_tensor("x", x, _FLOATS, None)
     if len(shape) < 2 or shape[-1] == 0:
         raise wrong_shape("x", shape, "[..., L, d] with d >= 1")
-    length, d = shape[-2], shape[-1]
+    if mask is not None and check_tensor("mask", mask, (torch.bool,), x.device) != shape[:-1]:
+        raise wrong_shape("mask", mask.shape, f"[..., L] = {list(shape[:-1])}")
+
+
+def check(x: Tensor, mask: Tensor | None, params: Params[Tensor], options: Options) -> Sizes:
+    """Raise unless the arguments make a valid call, and return its sizes."""
+    check_tokens(x, mask)
+    rows, d = x.shape[-2:]
     device = x.device
     dtypes = _DOUBLE if x.dtype is torch.float64 else KERNEL_DTYPES
 
@@ -65,42 +71,35 @@ def check(x: Tensor, params: Params[Tensor]) -> Sizes:
         if scalar.numel() != 1:
             raise wrong_shape(name, shape, "[] or [1]: one element")
 
-    return Sizes(length, d, context, patterns, tuple(widths))
+    _check_options(options, patterns)
+    if options.history and not (options.causal and options.history == max(widths) - 1 <= rows):
+        raise ValueError(f"history is {options.history}, but should be 0, or max(k_i) - 1 if causal")
+    return Sizes(rows - options.history, d, context, patterns, tuple(widths))
 
 
-def check_backward(
-    x: Tensor, params: Params[Tensor], preact: Tensor, dy: Tensor, drouting: Tensor | None
-) -> Sizes:
-    """As `check`, with what a backward pass takes besides."""
-    sizes = check(x, params)
-    per_token = [("preact", preact, sizes.context, torch.float32), ("dy", dy, sizes.channels, x.dtype)]
-    if drouting is not None:
-        per_token.append(("drouting", drouting, sizes.patterns, torch.float32))
-    for name, tensor, width, dtype in per_token:
-        expected = (*x.shape[:-1], width)
-        if check_tensor(name, tensor, (dtype,), x.device) != expected:
+def check_extras(x: Tensor, sizes: Sizes, preact: Tensor, dy: Tensor | None, drouting: Tensor | None) -> None:
+    """What a backward pass takes besides."""
+    for name, tensor, width, dtype in (
+        ("preact", preact, sizes.context, torch.float32),
+        ("dy", dy, sizes.channels, x.dtype),
+        ("drouting", drouting, sizes.patterns, torch.float32),
+    ):
+        expected = (*x.shape[:-2], sizes.length, width)
+        if tensor is not None and check_tensor(name, tensor, (dtype,), x.device) != expected:
             raise wrong_shape(name, tensor.shape, str(list(expected)))
-    return sizes
 
 
-def names(params: Params) -> list[str]:
-    """Of x, the flattened parameters, and what a backward pass takes besides."""
-    lists = [f"{name}[{i}]" for name in Params._fields[:2] for i in range(len(getattr(params, name)))]
-    return ["x", *lists, *Params._fields[2:], "preact", "dy", "drouting"]
+def check_flag(name: str, flag: Any) -> None:
+    if not isinstance(flag, bool):
+        raise TypeError(f"{name} is {flag!r}, but should be True or False")
 
 
-def reference_only(x: Tensor, top_k: int | None) -> str | None:
-    """Why no kernel takes a valid call."""
-    if x.dtype is torch.float64:
-        return "x has dtype torch.float64, which only the reference takes"
-    return None if top_k is None else "top_k runs only on the reference"
-
-
-def check_options(causal: Any, top_k: Any, return_routing: Any, patterns: int) -> None:
-    for name, flag in (("causal", causal), ("return_routing", return_routing)):
-        if not isinstance(flag, bool):
-            raise TypeError(f"{name} is {flag!r}, but should be True or False")
-    if top_k is None:
+def _check_options(options: Options, patterns: int) -> None:
+    check_flag("causal", options.causal)
+    check_flag("return_routing", options.return_routing)
+    if options.autocast not in (None, *KERNEL_DTYPES):
+        raise TypeError(f"autocast has dtype {options.autocast}, but should have a half type")
+    if (top_k := options.top_k) is None:
         return
     if isinstance(top_k, bool) or not isinstance(top_k, int):
         raise TypeError(f"top_k is {top_k!r}, but should be an int or None")

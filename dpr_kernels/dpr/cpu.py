@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dpr_kernels.dpr import native
-from dpr_kernels.dpr.operands import Params, Sizes
+from dpr_kernels.dpr.operands import Options, Params, Sizes
 from dpr_kernels.runtime import cpu
 
 _workspace_floats = functools.lru_cache(maxsize=256)(cpu.kernels.workspace)
@@ -27,27 +27,31 @@ def _launch(kernel: Callable[..., None], x: Tensor, call: tuple, is_backward: bo
 
 def forward(
     x: Tensor,
+    mask: Tensor | None,
     params: Params[Tensor],
     sizes: Sizes,
-    causal: bool,
+    options: Options,
     y: Tensor,
     routing: Tensor | None,
     preact: Tensor | None,
 ) -> None:
-    call = native.inputs(x, params, sizes, causal) + native.forward_rest(y, routing, preact)
+    call = native.inputs(x, mask, params, sizes, options) + native.forward_rest(y, routing, preact)
     _launch(cpu.kernels.forward, x, call, False)
 
 
 def backward(
     x: Tensor,
+    mask: Tensor | None,
     params: Params[Tensor],
     sizes: Sizes,
-    causal: bool,
+    options: Options,
     preact: Tensor,
     dy: Tensor,
     drouting: Tensor | None,
     dx: Tensor | None,
     grads: Params[Tensor | None],
 ) -> None:
-    call = native.inputs(x, params, sizes, causal) + native.backward_rest(preact, dy, drouting, dx, grads)
+    call = native.inputs(x, mask, params, sizes, options) + native.backward_rest(
+        preact, dy, drouting, dx, grads
+    )
     _launch(cpu.kernels.backward, x, call, True)

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from dpr_kernels.dispatch.torch_compat import tf32_allowed
 from dpr_kernels.dpr import native
-from dpr_kernels.dpr.operands import Params, Sizes
-from dpr_kernels.modes import tf32_allowed
+from dpr_kernels.dpr.operands import Options, Params, Sizes
 from dpr_kernels.runtime import cuda
 
 
@@ -37,23 +37,25 @@ def _launch(kernel: Callable[..., None], x: Tensor, call: tuple) -> None:
 
 def forward(
     x: Tensor,
+    mask: Tensor | None,
     params: Params[Tensor],
     sizes: Sizes,
-    causal: bool,
+    options: Options,
     y: Tensor,
     routing: Tensor | None,
     preact: Tensor | None,
 ) -> None:
     x = x.contiguous()  # the kernels take any alignment, but no strides
-    call = native.inputs(x, params, sizes, causal) + native.forward_rest(y, routing, preact)
+    call = native.inputs(x, mask, params, sizes, options) + native.forward_rest(y, routing, preact)
     _launch(cuda.kernels.dpr_forward, x, call)
 
 
 def backward(
     x: Tensor,
+    mask: Tensor | None,
     params: Params[Tensor],
     sizes: Sizes,
-    causal: bool,
+    options: Options,
     preact: Tensor,
     dy: Tensor,
     drouting: Tensor | None,
@@ -61,5 +63,7 @@ def backward(
     grads: Params[Tensor | None],
 ) -> None:
     x, dy = x.contiguous(), dy.contiguous()
-    call = native.inputs(x, params, sizes, causal) + native.backward_rest(preact, dy, drouting, dx, grads)
+    call = native.inputs(x, mask, params, sizes, options) + native.backward_rest(
+        preact, dy, drouting, dx, grads
+    )
     _launch(cuda.kernels.dpr_backward, x, call)

@@ -1,79 +1,82 @@
-"""The one autograd Function over every kernel back end."""
+"""The DPR op as the dispatch code sees it. Its inputs are x, the mask and the flattened parameters."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dpr_kernels.checks import check_storages
+from dpr_kernels.dispatch.library import register
+from dpr_kernels.dispatch.op import Op, Sample, Tensors
+from dpr_kernels.dispatch.route import KernelFunction
+from dpr_kernels.dispatch.torch_compat import tf32_allowed
 from dpr_kernels.dpr import launch
-from dpr_kernels.dpr.checks import names
-from dpr_kernels.dpr.operands import Params, unflatten
-from dpr_kernels.dpr.ops import admit, dpr_backward, dpr_forward
+from dpr_kernels.dpr.checks import check, check_extras
+from dpr_kernels.dpr.operands import Options, Params, unflatten
 from dpr_kernels.dpr.reference import reference
-from dpr_kernels.modes import backward_needs_plain_pytorch, differentiate_plainly, is_recorded, with_memory
-from dpr_kernels.ordinary import direct_apply, recall
+from dpr_kernels.dpr.samples import samples
 
 
-def _forward(
-    job: launch.Job | None, x: Tensor, params: Params[Tensor], causal: bool, backend: str, *outputs: bool
-) -> list[Tensor]:
-    if job:
-        return launch.forward(job, x, params, causal, *outputs)
-    return dpr_forward(x, *params, causal, backend, *outputs)
-
-
-class FusedDPR(torch.autograd.Function):
+class FusedDPR(KernelFunction):
     """Saves only its inputs and the pre-activation, d_c values a token; backward recomputes the rest."""
 
-    @staticmethod
-    def forward(ctx: Any, options: tuple, x: Tensor, *flat: Any) -> Any:
-        job, branches, causal, backend, return_routing = options
-        *outputs, preact = _forward(job, x, unflatten(flat, branches), causal, backend, return_routing, True)
-        ctx.options = branches, causal, backend
-        ctx.save_for_backward(x, *flat, preact)
-        ctx.set_materialize_grads(False)
-        return tuple(outputs)
 
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor | None, drouting: Tensor | None = None) -> Any:
-        branches, causal, backend = ctx.options
-        *inputs, preact = ctx.saved_tensors
-        x, wanted = inputs[0], ctx.needs_input_grad[1:]
-        if dy is None:
-            dy = x.new_zeros(()).expand_as(x)
-        tensors = (*inputs, preact, dy, drouting)
-        # Checked afresh: hooks and `.data` can put other tensors in the place of those saved.
-        if not torch.is_grad_enabled() and (job := recall(admit, tensors, branches, backend, True)):
-            return None, *launch.backward(job, tensors, causal, wanted)
-        params = unflatten(inputs[1:], branches)
-        if backward_needs_plain_pytorch(dy, drouting):
-            check_storages(names(params), with_memory(tensors))
+class DPROp(Op):
+    name, package, max_outputs, function = "fused_dpr", "dpr", 2, FusedDPR
+    schema = (
+        "Tensor x, Tensor? mask, Tensor[] conv_weights, Tensor[] conv_biases, Tensor proj_weight, "
+        "Tensor? proj_bias, Tensor centroids, Tensor basis, Tensor tau, Tensor gamma, "
+        "bool causal, int? top_k, bool return_routing, int history, ScalarType? autocast"
+    )
+    extras_schema = "Tensor preact, Tensor? dy, Tensor? drouting"
+    forward, backward = staticmethod(launch.forward), staticmethod(launch.backward)
 
-            def plainly(x: Tensor, *flat: Any) -> Sequence[Tensor]:
-                return reference(x, unflatten(flat, branches), causal, None)
+    def to_schema(self, inputs: Tensors, options: Options) -> tuple:
+        return *inputs[:2], *unflatten(list(inputs[2:]), options.branches), *options[1:]
 
-            gradients = differentiate_plainly(plainly, inputs, wanted, (dy, drouting))
-        else:
-            gradients = dpr_backward(x, *params, causal, backend, preact, dy, drouting, wanted)
-        in_order = iter(gradients)
-        return None, *[next(in_order) if want else None for want in wanted]
+    def from_schema(self, arguments: Sequence[Any]) -> tuple[Tensors, Options]:
+        params = Params(*arguments[2:10])
+        return (*arguments[:2], *params.flat()), Options(len(params.conv_weights), *arguments[10:])
+
+    def names(self, inputs: Tensors, options: Options) -> list[str]:
+        params = unflatten(inputs[2:], options.branches)
+        lists = [f"{name}[{i}]" for name in Params._fields[:2] for i in range(len(getattr(params, name)))]
+        return ["x", "mask", *lists, *Params._fields[2:], "preact", "dy", "drouting"]
+
+    def count_outputs(self, options: Options) -> int:
+        return 1 + options.return_routing
+
+    def plan_key(self, options: Options) -> Hashable:
+        return options, *map(type, options)  # or 1 would pass for True
+
+    def check(self, inputs: Tensors, options: Options, extras: Tensors) -> launch.Checked:
+        x, mask, *flat = inputs
+        sizes = check(x, mask, unflatten(flat, options.branches), options)
+        if extras:
+            check_extras(x, sizes, *extras)
+        return launch.Checked(sizes, launch.is_readable((mask, *flat, *extras[::2])))
+
+    def reference_only(self, inputs: Tensors) -> str | None:
+        is_double = inputs[0].dtype is torch.float64
+        return "x has dtype torch.float64, which only the reference takes" if is_double else None
+
+    def reference(self, inputs: Tensors, options: Options, saved: Tensor | None = None) -> Sequence[Tensor]:
+        outputs = reference(inputs[0], inputs[1], unflatten(inputs[2:], options.branches), options)
+        return outputs[: self.count_outputs(options)]
+
+    def configuration(self, checked: launch.Checked, options: Options) -> tuple[tuple, Options]:
+        _, *sizes, widths = checked.sizes
+        return (*map(int, sizes), tuple(map(int, widths))), options
+
+    def samples(self, sizes: tuple, options: Options, present: Sequence[bool]) -> Iterator[Sample]:
+        return samples(sizes, options, present)
+
+    def coarsest_dtype(self, inputs: Tensors, options: Options) -> torch.dtype:
+        dtypes = {t.dtype for t in inputs if t is not None} | {options.autocast}
+        if torch.bfloat16 in dtypes:
+            return torch.bfloat16
+        return torch.float16 if torch.float16 in dtypes or tf32_allowed() else torch.float32
 
 
-_apply_directly = direct_apply(FusedDPR)
-
-
-def run_kernels(
-    job: launch.Job | None,
-    inputs: Sequence[Any],
-    params: Params[Tensor],
-    causal: bool,
-    backend: str,
-    return_routing: bool,
-) -> Sequence[Tensor]:
-    """Return y, then the routing weights where asked for. Only an ordinary call brings its `job`."""
-    if is_recorded(*inputs):
-        options = (job, len(params.conv_weights), causal, backend, return_routing)
-        return (_apply_directly if job else FusedDPR.apply)(options, *inputs)
-    return _forward(job, inputs[0], params, causal, backend, return_routing, False)
+OP = DPROp()
+register(OP)

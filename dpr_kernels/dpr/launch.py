@@ -4,15 +4,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from dpr_kernels.dpr.operands import Backend, Params, Sizes, unflatten
+from dpr_kernels.dpr.operands import Backend, Options, Sizes, unflatten
 
 
-class Job(NamedTuple):
-    """What the checks found."""
-
-    kernels: Backend | None
+class Checked(NamedTuple):
     sizes: Sizes
     readable: bool  # no tensor has to be copied first
 
@@ -36,38 +34,52 @@ def _like(x: Tensor) -> Tensor:
     return torch.empty_like(x, memory_format=torch.contiguous_format)
 
 
-def _per_token(x: Tensor, width: int) -> Tensor:
-    *tokens, _ = x.shape
-    return x.new_empty(*tokens, width, dtype=torch.float32)  # torch parses separate sizes fastest
+def _per_token(y: Tensor, width: int) -> Tensor:
+    *tokens, _ = y.shape
+    return y.new_empty(*tokens, width, dtype=torch.float32)  # torch parses separate sizes fastest
 
 
 def forward(
-    job: Job, x: Tensor, params: Params[Tensor], causal: bool, want_routing: bool, want_preact: bool
+    kernels: Backend | None, checked: Checked, inputs: Sequence[Any], options: Options, save: bool
 ) -> list[Tensor]:
     """Return y, then the routing weights and the pre-activation where asked for."""
-    kernels, sizes, readable = job
-    if not readable:
-        params = unflatten(_made_readable(params.flat()), len(sizes.widths))
-    y = _like(x)
-    routing = _per_token(x, sizes.patterns) if want_routing else None
-    preact = _per_token(x, sizes.context) if want_preact else None
+    (sizes, readable), (x, *rest) = checked, inputs
+    mask, *flat = rest if readable else _made_readable(rest)
+    y = x.new_empty(*x.shape[:-2], sizes.length, sizes.channels) if options.history else _like(x)
+    routing = _per_token(y, sizes.patterns) if options.return_routing else None
+    preact = _per_token(y, sizes.context) if save else None
     if kernels and y.numel():
-        kernels.forward(_sequences(x), params, sizes, causal, y, routing, preact)
+        params = unflatten(flat, options.branches)
+        kernels.forward(_sequences(x), mask, params, sizes, options, y, routing, preact)
     return [output for output in (y, routing, preact) if output is not None]
 
 
-def backward(job: Job, tensors: Sequence[Any], causal: bool, wanted: Sequence[bool]) -> list[Tensor | None]:
-    """Return the gradient of x and of each flattened parameter where it is wanted, else None."""
-    kernels, sizes, readable = job
-    x, *flat, preact, dy, drouting = tensors
+def backward(
+    kernels: Backend | None,
+    checked: Checked,
+    inputs: Sequence[Any],
+    options: Options,
+    extras: Sequence[Any],
+    wanted: Sequence[bool],
+) -> list[Tensor | None]:
+    """Return the gradient of each input where it is wanted, else None."""
+    (sizes, readable), (x, mask, *flat) = checked, inputs
+    if history := options.history:
+        # A row of history has the gradients of a token whose outputs nothing used.
+        extras = [None if t is None else F.pad(t, (0, 0, history, 0)) for t in extras]
+        sizes, options = sizes._replace(length=sizes.length + history), options._replace(history=0)
+    preact, dy, drouting = extras
+    if dy is None:
+        dy = x.new_zeros(()).expand_as(x)
     if not readable:
-        *flat, preact, drouting = _made_readable((*flat, preact, drouting))
+        mask, *flat, preact, drouting = _made_readable((mask, *flat, preact, drouting))
     dx = _like(x) if wanted[0] else None
-    pairs = zip(flat, wanted[1:], strict=True)
+    pairs = zip(flat, wanted[2:], strict=True)
     grads = [torch.empty_like(t) if want and t is not None else None for t, want in pairs]
     if kernels and not x.numel():
         grads = [None if gradient is None else gradient.zero_() for gradient in grads]
     elif kernels:
-        params, slots = unflatten(flat, len(sizes.widths)), unflatten(grads, len(sizes.widths))
-        kernels.backward(_sequences(x), params, sizes, causal, preact, _sequences(dy), drouting, dx, slots)
-    return [dx, *grads]
+        params, slots = unflatten(flat, options.branches), unflatten(grads, options.branches)
+        x, dy = _sequences(x), _sequences(dy)
+        kernels.backward(x, mask, params, sizes, options, preact, dy, drouting, dx, slots)
+    return [dx, None, *grads]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dpr_kernels.dpr.operands import Params, Sizes
+from dpr_kernels.dpr.operands import Options, Params, Sizes
 
 MAX_BRANCHES = 8  # kMaxBranches in csrc/dpr/problem.h
 _DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
@@ -30,9 +30,11 @@ def _arrays(params: Params) -> list[int]:
     return words
 
 
-def inputs(x: Tensor, params: Params[Tensor], sizes: Sizes, causal: bool) -> tuple:
+def inputs(x: Tensor, mask: Tensor | None, params: Params[Tensor], sizes: Sizes, options: Options) -> tuple:
     """The start of both a forward and a backward call; its first item is the shape."""
-    return (x.shape[0], *sizes, causal, _DTYPE_CODES[x.dtype]), _arrays(params), _strided(x)
+    if mask is not None or options.history or options.top_k:
+        raise NotImplementedError("the native kernels take no mask, state or top_k")
+    return (x.shape[0], *sizes, options.causal, _DTYPE_CODES[x.dtype]), _arrays(params), _strided(x)
 
 
 def forward_rest(y: Tensor, routing: Tensor | None, preact: Tensor | None) -> tuple:

@@ -6,6 +6,7 @@ Axes: N sequences, L positions, d channels, n branches, d_c context features, K 
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
+import torch
 from torch import Tensor
 
 T = TypeVar("T")
@@ -41,6 +42,15 @@ class Sizes(NamedTuple):
     widths: tuple[int, ...]  # k_i
 
 
+class Options(NamedTuple):
+    branches: int  # n
+    causal: bool
+    top_k: int | None
+    return_routing: bool
+    history: int  # rows at the start of each sequence of x that only the convolutions read
+    autocast: torch.dtype | None  # as it was when the forward pass ran
+
+
 def left_padding(width: int, causal: bool) -> int:
     """How many earlier positions a convolution sees. Even widths lean right, as "same" padding does."""
     return width - 1 if causal else (width - 1) // 2
@@ -54,6 +64,14 @@ class Backend(Protocol):
     fp16 or bf16 whatever the others are, and its gradient has its dtype. `y`, `dy` and `dx` have x's dtype;
     `routing` (N*L x K), its gradient and `preact` (N*L x d_c) are fp32. Outputs arrive uninitialised,
     and one that is None is not wanted.
+
+    `mask` is None, or a bool for each row of x. The convolutions read a padded token as zero. Its y is its x,
+    its dx is its dy, its routing is zero and its preact is finite. It adds to no other gradient, whatever
+    its x, dy and drouting hold.
+
+    With `options.history`, which only a causal forward pass has, x and the mask have history + L rows a
+    sequence, and the outputs have L. `options.top_k` keeps the largest logits, the first of equal ones.
+    Under `options.autocast` a GPU's large products take the operands that an x of that dtype would get.
     """
 
     def refusal(self, x: Tensor, sizes: Sizes) -> str | None:
@@ -62,9 +80,10 @@ class Backend(Protocol):
     def forward(
         self,
         x: Tensor,
+        mask: Tensor | None,
         params: Params[Tensor],
         sizes: Sizes,
-        causal: bool,
+        options: Options,
         y: Tensor,
         routing: Tensor | None,
         preact: Tensor | None,
@@ -74,9 +93,10 @@ class Backend(Protocol):
     def backward(
         self,
         x: Tensor,
+        mask: Tensor | None,
         params: Params[Tensor],
         sizes: Sizes,
-        causal: bool,
+        options: Options,
         preact: Tensor,
         dy: Tensor,
         drouting: Tensor | None,

@@ -1,23 +1,16 @@
-"""The public face of the sparse ridge op."""
+"""The public functions of the sparse ridge op."""
 
-from collections.abc import Sequence
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dpr_kernels.availability import warn_once
-from dpr_kernels.checks import check_storages
-from dpr_kernels.choice import choose
-from dpr_kernels.library import define_composite
-from dpr_kernels.modes import compile_cache_tag, needs_plain_pytorch, undisturbed, with_memory
-from dpr_kernels.ordinary import recall
-from dpr_kernels.ridge.checks import NAMES, check, check_k
-from dpr_kernels.ridge.function import run_kernels
-from dpr_kernels.ridge.operands import Problems
-from dpr_kernels.ridge.ops import OPERANDS
-from dpr_kernels.ridge.reference import reference
+from dpr_kernels.dispatch.plan import plan_call
+from dpr_kernels.dispatch.route import call
+from dpr_kernels.ridge.checks import check_k
+from dpr_kernels.ridge.function import OP
+from dpr_kernels.ridge.launch import Options
 
 
 def sparse_ridge_solve(
@@ -42,18 +35,17 @@ def sparse_ridge_solve(
         w, [..., E], of gram's dtype.
     """
     each, shift = _split_ridge(ridge)
-    if torch.compiler.is_dynamo_compiling() and not needs_plain_pytorch():
-        if each is None:  # as a number, each new value would recompile
-            each = gram.new_ones((), dtype=torch.float64) * shift
-        return torch.ops.dpr_kernels.sparse_ridge_solve(gram, rhs, each, 0.0, k, backend, compile_cache_tag())
-    return undisturbed(_run, gram, rhs, each, shift, k, backend)
+    if each is None and torch.compiler.is_dynamo_compiling():  # as a number, each new value would recompile
+        each, shift = gram.new_ones((), dtype=torch.float64) * shift, 0.0
+    return call(OP, (gram, rhs, each), Options(shift, check_k(k)), backend)[0]
 
 
 def ridge_backend_for(
     gram: Tensor, rhs: Tensor, k: int, ridge: Tensor | float = 0.0, backend: str = "auto"
 ) -> str:
     """Name the back end that `sparse_ridge_solve` would use for these arguments, without running it."""
-    return _plan((gram, rhs, _split_ridge(ridge)[0]), check_k(k), backend, ordinary=False).backend
+    each, shift = _split_ridge(ridge)
+    return plan_call(OP, (gram, rhs, each), Options(shift, check_k(k)), backend).backend
 
 
 def _split_ridge(ridge: Any) -> tuple[Tensor | None, float]:
@@ -64,47 +56,3 @@ def _split_ridge(ridge: Any) -> tuple[Tensor | None, float]:
     if not isinstance(ridge, Real):
         raise TypeError(f"ridge is a {type(ridge).__name__}, but should be a number or a tensor")
     return None, float(ridge)
-
-
-class _Plan(NamedTuple):
-    batch: torch.Size
-    k: int  # at most E
-    flat: bool  # the tensors are known to have the one batch axis that kernels take
-    backend: str
-    passed_over: str | None  # why `auto` did not take a faster one
-
-
-def _plan(tensors: Sequence[Any], k: int, backend: str, ordinary: bool = True) -> _Plan:
-    gram, rhs, ridge = tensors
-    batch = check(gram, rhs, ridge, k)
-    flat = ordinary and len(batch) == 1 and gram.shape[:-2] == rhs.shape[:-1] == batch
-    flat = flat and (ridge is None or ridge.shape == batch)
-    k, plain = min(k, int(gram.shape[-1])), not ordinary and needs_plain_pytorch()
-    return _Plan(batch, k, flat, *choose("ridge", backend, gram, k, plain))
-
-
-def _flatten(tensor: Tensor, batch: torch.Size, axes: int) -> Tensor:
-    each = tensor.shape[tensor.dim() - axes :]
-    return tensor.expand((*batch, *each)).reshape(-1, *each)
-
-
-def _run(gram: Tensor, rhs: Tensor, ridge: Tensor | None, shift: float, k: int, backend: str) -> Tensor:
-    tensors, k = (gram, rhs, ridge), check_k(k)
-    ordinary = recall(_plan, tensors, k, backend)
-    batch, k, flat, backend, passed_over = ordinary or _plan(tensors, k, backend, ordinary=False)
-    if passed_over:
-        warn_once(f"sparse_ridge_solve takes the slower back end {backend!r}, because {passed_over}")
-    if not ordinary:
-        check_storages(NAMES, with_memory(tensors))
-    if not flat:
-        gram, rhs = _flatten(gram, batch, 2), _flatten(rhs, batch, 1)
-        ridge = None if ridge is None else _flatten(ridge, batch, 0)
-    problems = Problems(gram, rhs, ridge, shift, k)
-    w = reference(problems) if backend == "reference" else run_kernels(problems, backend, bool(ordinary))
-    return w if flat else w.view(*batch, w.shape[1])
-
-
-define_composite(
-    f"sparse_ridge_solve({OPERANDS}, str backend, str cache_tag='') -> Tensor",
-    lambda *arguments: _run(*arguments[:6]),
-)

@@ -1,13 +1,12 @@
 """The solver's argument checks."""
 
-from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dpr_kernels.checks import check_tensor, wrong_shape
+from dpr_kernels.dispatch.tensor_checks import check_tensor, wrong_shape
 from dpr_kernels.ridge.operands import MAX_EXPERTS, MAX_SUPPORTS, count_supports
 
 NAMES = ("gram", "rhs", "ridge", "w", "dw")
@@ -58,16 +57,9 @@ def _broadcast(name: str, shape: torch.Size, batch: torch.Size) -> torch.Size:
     return torch.Size([other if own == 1 else own for own, other in pairs])
 
 
-def check_flat(tensors: Sequence[Any], k: int) -> None:
-    """For the kernels' own ops, which take one batch axis and do not broadcast."""
-    gram, rhs, ridge, *rest = tensors
-    check(gram, rhs, ridge, check_k(k))
-    if gram.dim() != 3:
-        raise wrong_shape("gram", gram.shape, "[N, E, E]")
-    if k > gram.shape[1]:
-        raise ValueError(f"k is {k}, but should be at most E = {gram.shape[1]}")
-    if ridge is not None and ridge.shape != gram.shape[:1]:
-        raise wrong_shape("ridge", ridge.shape, f"[N] = {list(gram.shape[:1])}")
-    for name, tensor in zip(("rhs", "w", "dw"), (rhs, *rest), strict=False):
-        if check_tensor(name, tensor, (gram.dtype,), gram.device) != gram.shape[:2]:
-            raise wrong_shape(name, tensor.shape, f"[N, E] = {list(gram.shape[:2])}")
+def check_extras(gram: Tensor, batch: torch.Size, w: Tensor, dw: Tensor) -> None:
+    """What a backward pass takes besides."""
+    expected = (*batch, gram.shape[-1])
+    for name, tensor in (("w", w), ("dw", dw)):
+        if check_tensor(name, tensor, (gram.dtype,), gram.device) != expected:
+            raise wrong_shape(name, tensor.shape, f"[..., E] = {list(expected)}")

@@ -10,7 +10,7 @@ import math
 import torch
 from torch import Tensor
 
-from dpr_kernels.modes import needs_plain_pytorch
+from dpr_kernels.dispatch.torch_compat import needs_reference
 from dpr_kernels.ridge.operands import RESCALE, ROUNDING, SMALLEST_PIVOT, Problems, count_supports
 
 _ELEMENTS_AT_ONCE = 2**21  # in the largest temporary: 16 MiB
@@ -87,7 +87,7 @@ def _search(gram: Tensor, rhs: Tensor, k: int) -> Tensor:
     if torch.compiler.is_compiling() or not isinstance(rhs.shape[1], int):  # a traced or symbolic batch
         step = _ELEMENTS_FOR_ONE // (k * k)
     else:
-        elements = _ELEMENTS_FOR_ONE if needs_plain_pytorch() else _ELEMENTS_AT_ONCE
+        elements = _ELEMENTS_FOR_ONE if needs_reference([gram, rhs]) else _ELEMENTS_AT_ONCE
         step = max(1, elements // max(experts, k * k * rhs.shape[1]))
     least = torch.full_like(rhs[0], math.inf)
     best = torch.ones_like(least, dtype=torch.int64)

@@ -9,6 +9,8 @@ import torch
 import triton
 from torch import Tensor
 
+from dpr_kernels.dispatch.availability import triton_gpu_refusal
+
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 # The interpreter keeps the running program in globals, and a kernel's first launch loads it unguarded.
@@ -19,10 +21,9 @@ _DISPATCHING = threading.Lock()
 def device_refusal(device: torch.device) -> str | None:
     if INTERPRETED and device.type in ("cpu", "cuda"):
         return None
-    if device.type != "cuda" or torch.version.hip:
+    if device.type != "cuda":
         return f"the input is on device {device}, but should be on an NVIDIA GPU unless TRITON_INTERPRET=1"
-    major, minor = torch.cuda.get_device_capability(device)
-    return f"{device} is sm_{major}{minor}, but should be sm_80 or newer" if major < 8 else None
+    return triton_gpu_refusal(device)
 
 
 def blocks(size: int, block: int) -> int:

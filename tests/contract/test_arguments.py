@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dpr_kernels import backend_for, fused_dpr
-from dpr_kernels.choice import load
+from dpr_kernels.dispatch.backend_choice import load
 from tests.dpr_calls import assert_right, make_call, named_tensors, only_training, operands, with_tensors
 
 OPS = torch.ops.dpr_kernels
@@ -24,8 +24,8 @@ def guarded(kernels, monkeypatch):
 
 def backward_op(call, backend, **changes):
     rest = {name: torch.zeros(shape, device=backend.device) for name, shape in PER_TOKEN.items()}
-    rest |= {"wanted": [True] * len(named_tensors(call))} | changes
-    return OPS.dpr_backward(*operands(call), False, backend.name, **rest)
+    rest |= {"wanted": [True] * (1 + len(named_tensors(call)))} | changes
+    return OPS.dpr_backward(*operands(call), backend.name, **rest)
 
 
 def assert_refused(call, backend, error, message):
@@ -33,8 +33,8 @@ def assert_refused(call, backend, error, message):
     ways_in = [
         lambda: fused_dpr(**call, backend=backend.name),
         lambda: fused_dpr(**call, backend="reference"),
-        lambda: OPS.fused_dpr(*operands(call), False, None, False, backend.name),
-        lambda: OPS.dpr_forward(*operands(call), False, backend.name, True, True),
+        lambda: OPS.fused_dpr(*operands(call), backend.name),
+        lambda: OPS.dpr_forward(*operands(call), backend.name, True),
         lambda: backward_op(call, backend),
     ]
     for way_in in ways_in:
@@ -115,6 +115,27 @@ def test_storage_freed_between_forward_and_backward(kernels):
         y.sum().backward()
 
 
+def test_wrong_mask(guarded):
+    call = guarded.call(masked=True)
+    mask = call["mask"]
+    for wrong, error, message in (
+        (mask.long(), TypeError, "mask has dtype torch.int64, but should have torch.bool"),
+        (mask[0], ValueError, r"mask has shape \[5\], but should have shape \[..., L\] = \[3, 5\]"),
+        (mask[..., None], ValueError, "mask has shape"),
+        (mask.to("meta"), ValueError, "mask is on device meta"),
+        (with_bytes(mask.clone(), 14), ValueError, "mask needs 15 bytes"),
+    ):
+        assert_refused(call | {"mask": wrong}, guarded, error, message)
+
+
+@pytest.mark.parametrize(
+    ("causal", "history", "rows"), [(False, 6, 9), (True, 5, 9), (True, -1, 9), (True, 6, 5)]
+)
+def test_kernel_ops_check_the_history(guarded, causal, history, rows):
+    with pytest.raises(ValueError, match=f"history is {history}"):
+        OPS.dpr_forward(*operands(guarded.call((3, rows, 24)), causal, history=history), guarded.name, False)
+
+
 def test_wrong_number_of_branches(guarded):
     call = guarded.call()
     assert_refused(call | {"conv_weights": []}, guarded, ValueError, "conv_weights is empty")
@@ -139,19 +160,19 @@ def test_backward_op_checks_its_own_arguments(guarded, name):
 
 
 def test_backward_op_checks_what_is_wanted(guarded):
-    with pytest.raises(ValueError, match="wanted has length 2, but should have 11"):
+    with pytest.raises(ValueError, match="wanted has length 2, but should have 12"):
         backward_op(guarded.call(), guarded, wanted=[True, True])
 
 
 @pytest.mark.parametrize("name", ["reference", "auto", "operands"])
 def test_kernel_ops_take_only_a_kernel_back_end(name):
     with pytest.raises(ValueError, match=f"backend is '{name}'"):
-        OPS.dpr_forward(*operands(make_call()), False, name, False, False)
+        OPS.dpr_forward(*operands(make_call()), name, False)
 
 
 def test_kernel_ops_refuse_fp64(guarded):
     with pytest.raises(RuntimeError, match="float64"):
-        OPS.dpr_forward(*operands(guarded.call(dtype=torch.float64)), False, guarded.name, False, False)
+        OPS.dpr_forward(*operands(guarded.call(dtype=torch.float64)), guarded.name, False)
 
 
 @pytest.mark.parametrize("function", [fused_dpr, backend_for])
@@ -181,6 +202,8 @@ def test_kernel_ops_refuse_fp64(guarded):
         ("top_k", lambda _: True, TypeError),
         ("top_k", lambda _: 0, ValueError),
         ("top_k", lambda _: 9, ValueError),
+        ("mask", lambda _: [True] * 5, TypeError),
+        ("return_state", lambda _: None, TypeError),
         ("backend", lambda _: "gpu", ValueError),
         ("backend", lambda _: None, ValueError),
     ],

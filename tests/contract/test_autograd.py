@@ -6,7 +6,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from dpr_kernels import fused_dpr
-from dpr_kernels.choice import load
+from dpr_kernels.dispatch.backend_choice import load
 from tests.dpr_calls import (
     BACKWARD_TOLERANCE,
     FORWARD_TOLERANCE,

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import dpr_kernels
-from dpr_kernels import Availability, SlowBackendWarning, availability, backend_for, choice, fused_dpr
+from dpr_kernels import Availability, SlowBackendWarning, backend_for, fused_dpr
+from dpr_kernels.dispatch import availability, backend_choice
 from tests.dpr_calls import assert_right, make_call
 
 pytestmark = pytest.mark.filterwarnings("error::dpr_kernels.SlowBackendWarning")
@@ -22,7 +23,9 @@ def _nothing_said_yet():
 
 @pytest.fixture
 def _no_kernels(monkeypatch):
-    monkeypatch.setattr(choice, "availability", lambda name: Availability(False, f"{name} is missing"))
+    monkeypatch.setattr(
+        backend_choice, "availability", lambda name: Availability(False, f"{name} is missing")
+    )
 
 
 def test_every_back_end_has_a_status_and_a_reason():
@@ -32,15 +35,32 @@ def test_every_back_end_has_a_status_and_a_reason():
     assert all(status.detail for status in found.values())
 
 
-def test_triton_without_pythons_headers_is_unavailable(monkeypatch, tmp_path):
+@pytest.fixture
+def _an_a100(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
     monkeypatch.setattr("shutil.which", lambda name: name)
+
+
+@pytest.mark.usefixtures("_an_a100")
+def test_triton_without_pythons_headers_is_unavailable(monkeypatch, tmp_path):
     monkeypatch.setattr("sysconfig.get_path", lambda *_: str(tmp_path))
     assert "Python.h" in availability._triton().detail
     (tmp_path / "Python.h").touch()
     assert availability._triton()
+
+
+@pytest.mark.usefixtures("_an_a100")
+def test_triton_is_unavailable_where_it_takes_no_card(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    assert availability._triton() == Availability(False, "cuda:0 is sm_75, but should be sm_80 or newer")
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    assert availability._triton() == Availability(
+        False, "it runs on NVIDIA GPUs, and this torch is built for ROCm"
+    )
 
 
 def test_forced_back_end_is_the_one_used(backend):
@@ -52,14 +72,11 @@ def test_auto_takes_a_kernel(kernels):
     assert backend_for(**kernels.call()) in (("cpu",) if kernels.device == "cpu" else ("triton", "cuda"))
 
 
-@pytest.mark.parametrize(
-    ("options", "reason"), [({"dtype": torch.float64}, "float64"), ({"top_k": 2}, "top_k")]
-)
-def test_calls_that_only_the_reference_takes(kernels, options, reason):
-    call = kernels.call(**options)
+def test_only_the_reference_takes_fp64(kernels):
+    call = kernels.call(dtype=torch.float64)
     assert backend_for(**call) == "reference"
     assert torch.equal(fused_dpr(**call), fused_dpr(**call, backend="reference"))  # and no warning
-    with pytest.raises(RuntimeError, match=f"'{kernels.name}' cannot run.*{reason}"):
+    with pytest.raises(RuntimeError, match=f"'{kernels.name}' cannot run.*float64"):
         fused_dpr(**call, backend=kernels.name)
 
 

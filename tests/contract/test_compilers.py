@@ -1,12 +1,15 @@
 """opcheck, torch.compile, export, ONNX, tracing and meta tensors."""
 
+import sys
+
 import onnxruntime
 import pytest
 import torch
 import torch._inductor.config
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from dpr_kernels import fused_dpr, modes
+from dpr_kernels import fused_dpr
+from dpr_kernels.dispatch import availability
 from tests.dpr_calls import (
     FORWARD_TOLERANCE,
     Layer,
@@ -36,15 +39,18 @@ def compiled(function=fused_dpr, compiler="aot_eager", dynamic=True):
     return torch.compile(function, fullgraph=True, dynamic=dynamic, backend=compiler)
 
 
-def test_opcheck(kernels):
-    call = kernels.call(SHAPE, **PARAMETERS)
+@pytest.mark.parametrize(
+    "extra", [{}, {"masked": True, "top_k": 2}], ids=["plain", "mask, top_k and history"]
+)
+def test_opcheck(kernels, extra):
+    call, options = kernels.call(SHAPE, **PARAMETERS, **extra), (True, True, 1 if extra else 0)
     ops = torch.ops.dpr_kernels
-    torch.library.opcheck(ops.fused_dpr.default, (*operands(call), True, None, True, kernels.name))
-
-    common = (*operands(only_training(call)), True, kernels.name)
-    torch.library.opcheck(ops.dpr_forward.default, (*common, True, True))
-    y, routing, preact = ops.dpr_forward(*common, True, True)
-    wanted = [i != 1 for i in range(len(named_tensors(call)))]
+    common = (*operands(only_training(call), *options), kernels.name)
+    if not extra or not kernels.interpreted:  # which is slow
+        torch.library.opcheck(ops.fused_dpr.default, (*operands(call, *options), kernels.name))
+    torch.library.opcheck(ops.dpr_forward.default, (*common, True))
+    y, routing, preact = ops.dpr_forward(*common, True)
+    wanted = [i not in (1, 2) for i in range(1 + len(named_tensors(call)))]
     torch.library.opcheck(ops.dpr_backward.default, (*common, preact, y, routing, wanted))
 
 
@@ -120,18 +126,20 @@ def test_compiled_autograd(kernels):
 
 def test_a_graph_cached_under_other_back_ends_or_other_code_is_not_reused(monkeypatch, tmp_path):
     graphs = []  # the cache's key is made from these
-    monkeypatch.setattr(modes, "__file__", str(tmp_path / "modes.py"))
-    monkeypatch.setattr(modes, "_source_digest", modes._source_digest.__wrapped__)
+    monkeypatch.setattr(availability, "_PACKAGE", tmp_path)
+    monkeypatch.setattr(availability, "installation_digest", availability.installation_digest.__wrapped__)
     for available, source in ((False, "old"), (True, "old"), (True, "new")):
-        monkeypatch.setattr(modes, "backends", lambda available=available: {"cpu": available})
+        monkeypatch.setattr(availability, "backends", lambda available=available: {"cpu": available})
+        sys.modules.pop("dpr_kernels.dispatch.compile_tag", None)  # as in a new process
         (tmp_path / "ops.py").write_text(source)
         torch.compiler.reset()
         compiled(compiler=lambda graph, _: graphs.append(graph.code) or graph, dynamic=False)(**make_call())
+    del sys.modules["dpr_kernels.dispatch.compile_tag"]
     assert len(set(graphs)) == 3
 
 
-def test_compiled_top_k():
-    assert_right(make_call(SHAPE, **PARAMETERS, top_k=2), "auto", compiled(dynamic=False))
+def test_compiled_mask_and_top_k():
+    assert_right(make_call(SHAPE, **PARAMETERS, top_k=2, masked=True), "auto", compiled())
 
 
 def test_compiled_vmap():

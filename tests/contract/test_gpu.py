@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dpr_kernels import fused_dpr
-from dpr_kernels.modes import tf32_allowed
+from dpr_kernels.dispatch.torch_compat import tf32_allowed
 from tests.contract.gpus import assert_on_the_current_stream, assert_replays, launches
 from tests.dpr_calls import (
     BACKWARD_TOLERANCE,

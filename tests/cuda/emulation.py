@@ -144,12 +144,12 @@ def _load(path):
 def _install(path, gpu):
     """Put the emulator in the real module's place, and a description of `gpu` in torch.cuda's."""
     import dpr_kernels
-    from dpr_kernels.availability import availability
+    from dpr_kernels.dispatch.availability import availability
 
     sys.modules["dpr_kernels._cuda"] = dpr_kernels._cuda = _load(path)
     importlib.reload(importlib.import_module("dpr_kernels.runtime.cuda")).DEVICE_TYPE = "cpu"
     importlib.reload(importlib.import_module("dpr_kernels.dpr.cuda"))  # forgets the last GPU's size
-    dpr_kernels.ordinary.verdicts.clear()
+    dpr_kernels.dispatch.fast_path.plan_cache.clear()
     shared_bytes = 1024 * SHARED_KB.get(gpu.capability, 0)
     settings = gpu.capability, shared_bytes, gpu.order, SWITCHES.index(gpu.bug)
     shim_variable(ctypes.c_int * 4, "shim_settings")[:] = settings

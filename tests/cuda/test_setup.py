@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from csrc import build
-from dpr_kernels import availability
+from dpr_kernels.dispatch import availability
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="nothing is compiled on Windows")
 

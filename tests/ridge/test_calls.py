@@ -9,11 +9,10 @@ import torch
 from dpr_kernels import (
     Availability,
     SlowBackendWarning,
-    availability,
-    choice,
     ridge_backend_for,
     sparse_ridge_solve,
 )
+from dpr_kernels.dispatch import availability, backend_choice
 from tests.contract.layouts import LAYOUTS, with_incoming
 from tests.dpr_calls import assert_identical, map_tensors
 from tests.ridge.problems import F64, assert_close, assert_right, make_call, run
@@ -149,19 +148,26 @@ def test_torch_ops_check_what_they_are_given(kernels):
     more = {"w": rhs, "dw": rhs, "wanted": [True] * 3}
     changes = [
         {"gram": gram[:4]},
-        {"gram": gram[0]},
-        {"gram": gram[:1]},
-        {"rhs": rhs[:1]},
+        {"gram": gram[:, :2]},
+        {"gram": gram[0, 0]},
+        {"rhs": rhs[:2]},
         {"rhs": rhs.float()},
     ]
-    changes += [{"ridge": ridge[:1]}, {"ridge": ridge[0]}, {"k": 0}, {"k": 4}, {"backend": "reference"}]
+    changes += [{"ridge": ridge[:2]}, {"k": 0}, {"backend": "reference"}]
     if kernels.device == "cpu":
         changes.append({"rhs": freed(5, 3)})
     with torch.no_grad():
         for change in changes:
             with pytest.raises((TypeError, ValueError)):
-                torch.ops.dpr_kernels.ridge_forward(**good | change)
-        for change in [*changes, {"w": rhs[:4]}, {"dw": rhs[:, :2]}, {"dw": rhs.float()}, {"wanted": [True]}]:
+                torch.ops.dpr_kernels.ridge_forward(**good | change, save=False)
+        for change in [
+            *changes,
+            {"w": rhs[:4]},
+            {"w": rhs[:1]},
+            {"dw": rhs[:, :2]},
+            {"dw": rhs.float()},
+            {"wanted": [True]},
+        ]:
             with pytest.raises((TypeError, ValueError)):
                 torch.ops.dpr_kernels.ridge_backward(**good | more | change)
 
@@ -182,7 +188,9 @@ def test_auto_takes_a_kernel_that_has_run(backend):
 
 def test_without_a_kernel_auto_warns_once_and_a_forced_back_end_raises(monkeypatch):
     availability.warn_once.cache_clear()
-    monkeypatch.setattr(choice, "availability", lambda name: Availability(False, f"{name} is missing"))
+    monkeypatch.setattr(
+        backend_choice, "availability", lambda name: Availability(False, f"{name} is missing")
+    )
     with warnings.catch_warnings(record=True, action="always") as caught:
         assert ridge_backend_for(**make_call()) == "reference"
         for k in (1, 2):

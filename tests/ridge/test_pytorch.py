@@ -143,8 +143,8 @@ def test_opcheck(kernels):
     call, ops = make_call(**SMALL, device=kernels.device), torch.ops.dpr_kernels
     torch.library.opcheck(ops.sparse_ridge_solve.default, (*tensors(call), 0.0, 2, kernels.name))
     common = (*tensors(only_training(call)), 0.5, 2, kernels.name)
-    torch.library.opcheck(ops.ridge_forward.default, common)
-    w = ops.ridge_forward(*common)
+    torch.library.opcheck(ops.ridge_forward.default, (*common, True))
+    (w,) = ops.ridge_forward(*common, True)
     torch.library.opcheck(ops.ridge_backward.default, (*common, w, w.cos(), [True, False, True]))
 
 

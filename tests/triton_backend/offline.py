@@ -18,7 +18,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from dpr_kernels.dpr.operands import Params, Sizes, unflatten
+from dpr_kernels.dpr.operands import Options, Params, Sizes, unflatten
 from dpr_kernels.dpr.triton import backward, forward
 from dpr_kernels.ridge import triton as ridge
 from dpr_kernels.ridge.operands import Problems
@@ -127,9 +127,10 @@ def compile_call(
     )
     dx, *grads = [t if wanted is None or i in wanted else None for i, t in enumerate((y, *params.flat()))]
     sizes = Sizes(length, d, context, patterns, tuple(widths))
+    options = Options(len(widths), False, None, routing, 0, None)
     with compiling(only) as compiled:
-        forward(x, params, sizes, False, y, pi, preact)
-        backward(x, params, sizes, False, preact, x, pi, dx, unflatten(grads, len(widths)))
+        forward(x, None, params, sizes, options, y, pi, preact)
+        backward(x, None, params, sizes, options, preact, x, pi, dx, unflatten(grads, len(widths)))
     return compiled
 
 

@@ -11,8 +11,8 @@ import torch
 
 from csrc.build import CSRC
 from dpr_kernels import fused_dpr
-from dpr_kernels.choice import load
-from dpr_kernels.dpr.operands import Params, Sizes
+from dpr_kernels.dispatch.backend_choice import load
+from dpr_kernels.dpr.operands import Options, Params, Sizes
 from tests.dpr_calls import assert_close, assert_right, exact, make_call, only_training, run
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -155,7 +155,8 @@ def test_partial_sums_do_not_grow_with_the_batch(package, monkeypatch):
 
     def elements(sequences):
         x = torch.empty(sequences, 12, 256, device="meta")
-        package.backward(x, params, Sizes(12, 256, 64, 8, (3, 7)), False, any_tensor, x, None, x, params)
+        sizes, options = Sizes(12, 256, 64, 8, (3, 7)), Options(2, False, None, False, 0, None)
+        package.backward(x, None, params, sizes, options, any_tensor, x, None, x, params)
         work = launch.call_args.args[10]
         return work.partials.numel() + work.correlation.numel()
 

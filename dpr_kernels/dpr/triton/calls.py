@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpr_kernels.dpr.operands import Params, Sizes
+from dpr_kernels.dispatch.tensor_checks import PACK, layout_of
+from dpr_kernels.dispatch.torch_compat import tf32_allowed
+from dpr_kernels.dpr.operands import Options, Params, Sizes
 from dpr_kernels.dpr.triton.backward_kernels import Workspace, correlation_kernel, dx_kernel, routing_kernel
 from dpr_kernels.dpr.triton.folded_gradients import FOLD_TILE, UNFOLD_CHANNELS
 from dpr_kernels.dpr.triton.forward_kernel import forward_kernel
 from dpr_kernels.dpr.triton.plan import Plan, make_plan
 from dpr_kernels.dpr.triton.routing_gradients import SUM_COLUMNS
-from dpr_kernels.dpr.triton.tiles import PACK
-from dpr_kernels.modes import tf32_allowed
 from dpr_kernels.runtime.triton import INTERPRETED, blocks, launcher_for
 
 # Programs that hold partial sums, for each multiprocessor: once or twice as many as can be resident.
@@ -32,12 +32,9 @@ def _multiprocessors(device: torch.device) -> int:
 
 def _source(tensor: Tensor) -> tuple[tuple[Any, ...], str]:
     """x or dy as `load_tokens` takes it, and its layout."""
-    if tensor.is_contiguous():
-        return (tensor, 0, 0, 0), "contiguous"
-    (sequence, position, channel), pack = tensor.stride(), PACK.value
-    if channel == 1 and not (sequence | position | tensor.shape[2]) % pack:
-        return (tensor, sequence // pack, position // pack, 1), "packed"
-    return (tensor, sequence, position, channel), "strided"
+    layout = layout_of(tensor)
+    (sequence, position, channel), unit = tensor.stride(), PACK if layout == "packed" else 1
+    return (tensor, sequence // unit, position // unit, channel), layout
 
 
 def _plan(x: Tensor, count: int, sizes: Sizes, causal: bool, x_layout: str, dy_layout: str) -> Plan:
@@ -58,16 +55,17 @@ def _as_argument(params: Params) -> Params:
 
 def forward(
     x: Tensor,
+    mask: Tensor | None,
     params: Params[Tensor],
     sizes: Sizes,
-    causal: bool,
+    options: Options,
     y: Tensor,
     routing: Tensor | None,
     preact: Tensor | None,
 ) -> None:
     count = x.shape[0] * sizes.length
     source, layout = _source(x)
-    plan = _plan(x, count, sizes, causal, layout, "contiguous")
+    plan = _plan(x, count, sizes, options.causal, layout, "contiguous")
     params = _as_argument(params)
     launch = launcher_for(plan, x, y, routing, preact, *params.flat())
     arguments = (*source, params, y, routing, preact, count, sizes.length, plan)
@@ -86,9 +84,10 @@ def _sharers(tiles: int, resident: int, sums_each: int) -> int:
 
 def backward(
     x: Tensor,
+    mask: Tensor | None,
     params: Params[Tensor],
     sizes: Sizes,
-    causal: bool,
+    options: Options,
     preact: Tensor,
     dy: Tensor,
     drouting: Tensor | None,
@@ -98,7 +97,7 @@ def backward(
     length, d = sizes.length, sizes.channels
     count = x.shape[0] * length
     (x_source, x_layout), (dy_source, dy_layout) = _source(x), _source(dy)
-    plan = _plan(x, count, sizes, causal, x_layout, dy_layout)
+    plan = _plan(x, count, sizes, options.causal, x_layout, dy_layout)
 
     needs_dx = dx is not None
     needs_correlation = _any(grads.proj_weight, *grads.conv_weights)

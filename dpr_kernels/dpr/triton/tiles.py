@@ -3,7 +3,9 @@
 import triton
 import triton.language as tl
 
-PACK = tl.constexpr(8)  # half-precision elements in a 128-bit load
+from dpr_kernels.dispatch import tensor_checks
+
+PACK = tl.constexpr(tensor_checks.PACK)
 
 
 @triton.jit

@@ -1,10 +1,14 @@
 """Checks of one tensor. The kernels see only addresses, so nothing may reach them unchecked."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from dpr_kernels.dispatch.torch_compat import has_storage, needs_reference
+
+PACK = 8  # half-precision elements in a 128-bit load
 
 
 def check_tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...], device: torch.device | None) -> Any:
@@ -36,6 +40,18 @@ def overruns_storage(tensor: Tensor) -> bool:
     return _bytes_spanned(tensor) > tensor.untyped_storage().nbytes() and tensor.numel() > 0
 
 
+def _has_memory(tensor: Any) -> bool:
+    own_dispatch = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return not own_dispatch and (tensor.is_cpu or tensor.is_cuda) and has_storage(tensor)
+
+
+def with_memory(tensors: Sequence[Any]) -> list[Tensor | None]:
+    """None in place of the proxies of compilers and transforms, and where a device hides its storage."""
+    return (
+        [] if needs_reference(tensors) else [t if t is not None and _has_memory(t) else None for t in tensors]
+    )
+
+
 def check_storages(names: Iterable[str], tensors: Iterable[Tensor | None]) -> None:
     """For tensors whose memory is about to be read. Names past the last tensor are ignored."""
     for name, tensor in zip(names, tensors, strict=False):
@@ -44,3 +60,11 @@ def check_storages(names: Iterable[str], tensors: Iterable[Tensor | None]) -> No
             raise ValueError(
                 f"{name} needs {needed} bytes of storage, but has {held}: was it freed or resized?"
             )
+
+
+def layout_of(tensor: Tensor) -> str:
+    """How a GPU kernel can load it: "contiguous", "packed" (rows of whole, aligned packs) or "strided"."""
+    if tensor.is_contiguous():
+        return "contiguous"
+    *outer, inner = tensor.stride()
+    return "strided" if inner != 1 or any(size % PACK for size in (*outer, tensor.shape[-1])) else "packed"

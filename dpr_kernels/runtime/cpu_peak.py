@@ -4,7 +4,7 @@ import time
 
 import torch
 
-from dpr_kernels.availability import availability
+from dpr_kernels.dispatch.availability import availability
 
 _ROUNDS = 2_000_000  # about 5 ms
 _TRIES = 20

@@ -1,16 +1,21 @@
 """Which back ends this installation can run, and why the others cannot."""
 
 import functools
+import hashlib
 import importlib
 import importlib.util
+import inspect
 import os
 import shutil
 import sysconfig
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
+
+_PACKAGE = Path(__file__).parent.parent
 
 
 class SlowBackendWarning(RuntimeWarning):
@@ -39,6 +44,18 @@ def _cpu() -> Availability:
     return Availability(True, f"{cpu.instruction_set}, {threading}")
 
 
+def _refusal_of_every_gpu(refusal: Callable[[torch.device], str | None]) -> str | None:
+    reasons = [refusal(torch.device("cuda", index)) for index in range(torch.cuda.device_count())]
+    return "; ".join(dict.fromkeys(filter(None, reasons))) if all(reasons) else None
+
+
+def triton_gpu_refusal(gpu: torch.device) -> str | None:
+    if torch.version.hip:
+        return "it runs on NVIDIA GPUs, and this torch is built for ROCm"
+    major, minor = torch.cuda.get_device_capability(gpu)
+    return f"{gpu} is sm_{major}{minor}, but should be sm_80 or newer" if major < 8 else None
+
+
 def _triton() -> Availability:
     if importlib.util.find_spec("triton") is None:
         return Availability(False, "Triton is not installed; GPU builds of torch bring it")
@@ -46,6 +63,8 @@ def _triton() -> Availability:
         return Availability(True, "interpreted on the CPU, as TRITON_INTERPRET=1")
     if not torch.cuda.is_available():
         return Availability(False, "torch sees no GPU")
+    if reason := _refusal_of_every_gpu(triton_gpu_refusal):
+        return Availability(False, reason)
     if not any(shutil.which(name) for name in (os.environ.get("CC", "gcc"), "clang")):
         return Availability(False, "Triton needs a C compiler at run time: install gcc or set CC")
     if not os.path.exists(os.path.join(sysconfig.get_path("include", "posix_prefix"), "Python.h")):
@@ -75,6 +94,8 @@ def _cuda() -> Availability:
         return Availability(False, f"{built}, but {problem}: update it, or reinstall with an older nvcc")
     if not torch.cuda.is_available():
         return Availability(False, f"{built}, but torch sees no GPU")
+    if reason := _refusal_of_every_gpu(importlib.import_module("dpr_kernels.runtime.cuda").device_refusal):
+        return Availability(False, f"{built}, but {reason}")
     return Availability(True, f"{built} for {', '.join(f'sm_{n}' for n in native.architectures.split())}")
 
 
@@ -98,5 +119,14 @@ def backends() -> dict[str, Availability]:
 
 
 @functools.cache
+def installation_digest() -> str:
+    """Changes with the package's code, native modules included, so that caches on disk can follow it."""
+    files = sorted(path for suffix in ("py", "so", "pyd") for path in _PACKAGE.rglob(f"*.{suffix}"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]
+
+
+@functools.cache
 def warn_once(message: str) -> None:
-    warnings.warn(f"{message}. Run `dpr info` for details.", SlowBackendWarning, stacklevel=5)
+    callers = inspect.stack(context=0)
+    level = next((i for i, frame in enumerate(callers) if _PACKAGE not in Path(frame.filename).parents), 0)
+    warnings.warn(f"{message}. Run `dpr info` for details.", SlowBackendWarning, stacklevel=level + 1)

@@ -11,7 +11,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dpr_kernels import fused_dpr
-from dpr_kernels.choice import load
+from dpr_kernels.dispatch.backend_choice import load
 from dpr_kernels.dpr import checks
 from tests.contract.layouts import LAYOUTS, negative_bit, offset_by_one, transposed, with_incoming
 from tests.dpr_calls import (
@@ -40,7 +40,7 @@ def test_a_sliding_window_is_checked_once(context):
         with context:
             fused_dpr(**call | {"x": x}).sum().backward()
             with torch.no_grad():
-                torch.ops.dpr_kernels.dpr_forward(*operands(call | {"x": x}), False, "cpu", False, False)
+                torch.ops.dpr_kernels.dpr_forward(*operands(call | {"x": x}), "cpu", False)
 
     both_ways_in(series[:, :4])
     with mock.patch.object(checks, "check_tensor", side_effect=AssertionError):

@@ -1,0 +1,47 @@
+"""A causal call on one chunk of a sequence. The state is the inputs that the widest convolution still needs.
+
+It is put in front of x, where the kernels read it as history: rows that are convolved but are not tokens.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dpr_kernels.dispatch.tensor_checks import check_tensor, wrong_shape
+from dpr_kernels.dpr.checks import check_flag, check_tokens
+
+
+def with_state(
+    x: Tensor,
+    mask: Tensor | None,
+    state: Tensor | None,
+    conv_weights: Sequence[Any],
+    causal: Any,
+    return_state: Any,
+) -> tuple[Tensor, Tensor | None, int]:
+    """Return x and the mask with the state's rows in front, and how many those are."""
+    check_flag("return_state", return_state)
+    if not causal:
+        raise ValueError("causal is False, but should be True with a state: a token would need later chunks")
+    check_tokens(x, mask)
+    # A weight of the wrong kind is refused by name later.
+    widths = [weight.shape[-1] for weight in conv_weights if isinstance(weight, Tensor) and weight.ndim]
+    history = max([1, *map(int, widths)]) - 1
+    expected = (*x.shape[:-2], history, x.shape[-1])
+    if state is None:
+        state = x.new_zeros(expected)
+    elif check_tensor("state", state, (x.dtype,), x.device) != expected:
+        raise wrong_shape("state", state.shape, f"[..., max(k_i) - 1, d] = {list(expected)}")
+    if not history:
+        return x, mask, 0
+    return torch.cat([state, x], -2), None if mask is None else F.pad(mask, (history, 0), value=True), history
+
+
+def next_state(rows: Tensor, mask: Tensor | None, history: int) -> Tensor:
+    """A new tensor, so that it does not keep the whole chunk alive."""
+    start = rows.shape[-2] - history
+    state = rows[..., start:, :].clone(memory_format=torch.contiguous_format)
+    return state if mask is None else state.masked_fill_(~mask[..., start:, None], 0)
