@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 _BYTES = 16  # of one instruction
-_LINE = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(@!?U?P\d\s+)?([A-Z0-9_]+)([^;]*);")
+_LINE = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(@\S+\s+)?([A-Z0-9_]+)([^;]*);")
 
 
 class Instruction(NamedTuple):
