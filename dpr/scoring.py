@@ -28,25 +28,28 @@ def score(
 ) -> dict[str, float]:
     """Return the mean squared and absolute errors. Every known target counts the same, whatever its batch.
 
+    "windows" counts those that have a known target.
     `observe` is given each batch's inputs and absolute errors, which are NaN where the target is missing.
     """
     model.eval()
     keep_freed_memory()
-    sums = torch.zeros(3, dtype=torch.float64, device=windows.view.device)
+    sums = torch.zeros(4, dtype=torch.float64, device=windows.view.device)
     for inputs, targets in windows.batches(batch_size):
         errors = (model(inputs.clone() if observe else inputs) - targets).abs_()  # it may write to them
         if observe:
             observe(inputs, errors)
         sums[2] += errors.numel()
+        sums[3] += len(errors)
         if windows.has_gaps:  # masked by the targets, so that a NaN forecast still shows
             missing = targets.isnan()
             errors = errors.masked_fill(missing, 0)
             sums[2] -= missing.count_nonzero()
+            sums[3] -= missing.flatten(1).all(1).count_nonzero()
         errors = errors.double()
         sums[1] += errors.sum()
         sums[0] += errors.square_().sum()
     mse, mae = (sums[:2] / sums[2]).tolist()
-    return {"mse": mse, "mae": mae, "windows": len(windows)}
+    return {"mse": mse, "mae": mae, "windows": int(sums[3])}
 
 
 class DPRWatch(contextlib.ExitStack):

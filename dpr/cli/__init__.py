@@ -8,6 +8,7 @@ import argparse
 import atexit
 import gc
 import importlib
+import io
 import os
 import sys
 import warnings
@@ -65,6 +66,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:  # the process is ours, so spare it scanning torch's objects as they load, and at exit
         gc.set_threshold(10_000)
         atexit.register(gc.freeze)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a file or a pipe gets UTF-8, whatever the locale is
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     args = _parser().parse_args(argv)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: note(f"dpr {args.command}: warning: {message}")

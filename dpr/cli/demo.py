@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import os
 from pathlib import Path
 
 from dpr.cli import emit
@@ -55,4 +56,4 @@ def _forecast_co2(picture: Path) -> None:
 
 def _unused_path(folder: Path) -> Path:
     names = itertools.chain(["demo.png"], (f"demo-{number}.png" for number in itertools.count(2)))
-    return next(folder / name for name in names if not (folder / name).exists())
+    return next(folder / name for name in names if not os.path.lexists(folder / name))

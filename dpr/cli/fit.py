@@ -54,33 +54,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dpr import runs
     from dpr.data.table import as_table
     from dpr.forecaster import Forecaster
     from dpr.forecaster.networks import choose_device
+    from dpr.run_writer import claim
+    from dpr.runs import checkpoint_in
     from dpr.training import is_leader, processes
 
-    resuming = runs.check_start(args.out, args.overwrite, args.resume)
-    with processes(choose_device(args.device)) as device:
-        forecaster = Forecaster(args.horizon, args.lookback, args.model, device=device, **_settings(args))
-        table = as_table(args.file, options=reading.options(args), as_they_stand=args.protocol is not None)
-        if is_leader() and not resuming:
-            runs.discard_checkpoint(args.out)
-        if is_leader() and args.resume:
-            note(
-                "Resuming from the checkpoint" if resuming else "No checkpoint to resume from; starting anew"
+    with claim(args.out, args.overwrite, args.resume) if is_leader() else contextlib.nullcontext() as writer:
+        with processes(choose_device(args.device)) as device:
+            forecaster = Forecaster(args.horizon, args.lookback, args.model, device=device, **_settings(args))
+            table = as_table(
+                args.file, options=reading.options(args), as_they_stand=args.protocol is not None
             )
-        checkpoint = runs.checkpoint_in(args.out)
-        try:
-            forecaster.fit(table, name=args.file.name, level=args.level, checkpoint=checkpoint)
-        except TypeError as error:  # how a model refuses an option's value of the wrong kind
-            raise ValueError(error) from error
-    if is_leader():
-        # A file that appeared during training is no reason to lose the model, but another run is kept.
-        forecaster.save(args.out, overwrite=args.overwrite or resuming or not runs.is_run(args.out))
-        output.report(forecaster, args.out)
-        if not args.no_plots:
-            output.draw_pictures(forecaster, table, args.out, args.level)
+            resume = writer is not None and writer.resuming
+            if writer and args.resume:
+                note(
+                    "Resuming from the checkpoint"
+                    if resume
+                    else "No checkpoint to resume from; starting anew"
+                )
+            checkpoint = checkpoint_in(args.out)
+            try:
+                forecaster.fit(
+                    table, name=args.file.name, level=args.level, checkpoint=checkpoint, resume=resume
+                )
+            except TypeError as error:  # how a model refuses an option's value of the wrong kind
+                raise ValueError(error) from error
+        if writer:
+            output.save_run(forecaster, writer, None if args.no_plots else table, args.level)
     return 0
 
 

@@ -5,9 +5,7 @@ with a map for each channel (specific_mse). The file has a column a channel, and
 """
 
 import argparse
-import gzip
 import json
-import tempfile
 from pathlib import Path
 
 from dpr import outputs
@@ -31,20 +29,12 @@ def run(args: argparse.Namespace) -> int:
 
     out: Path = args.out
     outputs.check_csv(out, "the series", args.overwrite)
-    if out.exists() and not out.is_file():  # a rename would replace a pipe or a device
-        raise FileExistsError(f"{out} is not a file; --out needs a file name, such as galaxy.csv")
     errors = galaxy.exact_errors(args.separation, args.channels, args.lookback, args.horizon)
     series = galaxy.generate(args.separation, args.channels, args.steps, args.seed)
-
-    out.parent.mkdir(parents=True, exist_ok=True)
-    # Written aside, since half a file would pass for a shorter series.
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".writing-") as staging:
-        draft = Path(staging, out.name)
-        with gzip.GzipFile(draft, "wb", 1, mtime=0) if outputs.is_gzip(out) else draft.open("wb") as file:
-            file.writelines(galaxy.as_csv(series))
-        draft.replace(out)
+    outputs.write_csv(out, galaxy.as_csv(series), args.overwrite)
 
     note(f"Wrote {args.steps:,} rows of {args.channels:,} channels to {out}")
     settings = ("separation", "channels", "steps", "seed", "lookback", "horizon")
-    emit(json.dumps(errors | {name: getattr(args, name) for name in settings}))
+    show = note if outputs.descriptor(out) == 1 else emit  # or it would end the CSV
+    show(json.dumps(errors | {name: getattr(args, name) for name in settings}))
     return 0

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dpr.cli import emit
@@ -13,33 +12,37 @@ if TYPE_CHECKING:
 
     from dpr.data.table import Table
     from dpr.forecaster import Forecaster
+    from dpr.run_writer import RunWriter
 
 
-def report(forecaster: "Forecaster", folder: Path) -> None:
-    """Print the results of a run that has been saved in `folder`."""
+def save_run(
+    forecaster: "Forecaster", writer: "RunWriter", pictured: "Table | None", level: float = 80
+) -> None:
+    """Save the run and print its results. Then draw its pictures, if there is a table to draw them from."""
     from dpr.forecaster.summary import results
 
-    emit("\n".join([*results(forecaster.metrics), f"Saved in {printable(folder)}"]))
+    writer.write(*forecaster.stored())
+    emit("\n".join([*results(forecaster.metrics), f"Saved in {printable(writer.folder)}"]))
+    if pictured is not None:
+        _draw_pictures(forecaster, pictured, writer, level)
 
 
-def draw_pictures(forecaster: "Forecaster", table: "Table", folder: Path, level: float = 80) -> None:
-    """Leave the pictures in a run that has been saved. One that cannot be drawn costs only a warning."""
-    from dpr.runs import PICTURES
+def _draw_pictures(forecaster: "Forecaster", table: "Table", writer: "RunWriter", level: float) -> None:
+    """One that cannot be drawn costs only a warning."""
+    from dpr.run_writer import PICTURES, pictures_for
 
     forecast, training, routing, experts = PICTURES
     drawers: dict[str, Callable[[], Figure]] = {
         forecast: lambda: forecaster.plot_forecast(table, level=level),
         training: forecaster.plot_training,
+        routing: lambda: forecaster.plot_routing(table),
+        experts: forecaster.plot_experts,
     }
-    if forecaster.metrics["backend"]:
-        drawers[routing] = lambda: forecaster.plot_routing(table)
-    if "pcr" in forecaster.metrics:
-        drawers[experts] = forecaster.plot_experts
-    for name, draw in drawers.items():
+    for name in pictures_for(forecaster.metrics):
         try:
-            from dpr.plots import figure_saver
+            from dpr.plots.saving import rendered
 
             with warnings.catch_warnings(action="ignore", category=UserWarning):  # the summary has said it
-                figure_saver(folder / name, overwrite=True)(draw())
+                writer.add_picture(name, rendered(drawers[name]()))
         except Exception as error:
             warnings.warn(f"the run is saved, but {name} could not be drawn: {error}", stacklevel=2)

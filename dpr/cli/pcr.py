@@ -39,17 +39,14 @@ def run(args: argparse.Namespace) -> int:
     options = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
     if args.add_channels and options:
         raise ValueError(f"--add-channels keeps the run's experts, so it takes no --{next(iter(options))}")
-    from dpr import runs
     from dpr.forecaster import Forecaster, summary
+    from dpr.run_writer import claim
 
-    runs.check_destination(args.out, args.overwrite)
     frozen = Forecaster.load(args.run, device=args.device)
-    table = frozen.read(args.file, new_columns=args.add_channels, **reading.given(args))
-    corrected = frozen.add_channels(table) if args.add_channels else frozen.fit_pcr(table, **options)
-    for line in summary.what_was_read(corrected.metrics["data"], corrected.columns):
-        note(line)
-    corrected.save(args.out, overwrite=args.overwrite or not runs.is_run(args.out))
-    output.report(corrected, args.out)
-    if not args.no_plots:
-        output.draw_pictures(corrected, corrected.read(table), args.out)
+    with claim(args.out, args.overwrite) as writer:
+        table = frozen.read(args.file, new_columns=args.add_channels, **reading.given(args))
+        corrected = frozen.add_channels(table) if args.add_channels else frozen.fit_pcr(table, **options)
+        for line in summary.what_was_read(corrected.metrics["data"], corrected.columns):
+            note(line)
+        output.save_run(corrected, writer, None if args.no_plots else corrected.read(table))
     return 0

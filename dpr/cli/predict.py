@@ -6,7 +6,6 @@ The forecast is CSV on standard output: the time first, and then the file's colu
 import argparse
 import csv
 import functools
-import gzip
 import io
 import os
 import warnings
@@ -67,8 +66,7 @@ def run(args: argparse.Namespace) -> int:
         level = f"{args.level:g}"
         note(summary.coverage({level: held[level]} if level in held else held))
     if args.out:
-        content = gzip.compress(text.encode(), mtime=0) if outputs.is_gzip(args.out) else text.encode()
-        outputs.write_file(args.out, content, args.overwrite)
+        outputs.write_csv(args.out, [text.encode()], args.overwrite)
     else:
         emit(text, end="")
     return 0

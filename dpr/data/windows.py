@@ -57,7 +57,7 @@ class Windows:
     """
 
     def __init__(self, series: Tensor, lookback: int, horizon: int) -> None:
-        self.lookback, self.horizon = lookback, horizon
+        self.series, self.lookback, self.horizon = series, lookback, horizon
         self.view = series.unfold(0, lookback + horizon, 1).transpose(1, 2)  # [windows, L + H, C]
         self._first = 0  # the row at which the first window starts
         self._gaps = _bridge(series) if series.isnan().any() else None
@@ -68,6 +68,21 @@ class Windows:
     @property
     def has_gaps(self) -> bool:
         return self._gaps is not None
+
+    @property
+    def target_rows(self) -> range:
+        """The rows of `series` that these windows forecast."""
+        first = self._first + self.lookback
+        return range(first, first + len(self) + self.horizon - 1)
+
+    def count_targets(self) -> int:
+        """The values that these windows forecast and can be scored on, each counted once."""
+        rows = self.target_rows
+        known = ~self.series[rows.start : rows.stop].isnan()
+        if self._gaps is not None:  # a value counts if its channel had started in the last window to hold it
+            ends = torch.arange(len(rows), device=known.device).clamp(max=len(self) - 1) + rows.start - 1
+            known &= self._gaps[1][ends] >= 0
+        return int(known.count_nonzero())
 
     def within(self, rows: slice) -> Self:
         """The windows that lie in `rows`. Their gaps are still filled from the rows before."""

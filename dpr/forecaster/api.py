@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import pandas as pd
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dpr import runs
 from dpr.checks import check_choice, check_counts
@@ -23,8 +23,10 @@ from dpr.forecaster.assessment import assess
 from dpr.forecaster.dataset import Dataset, check_size, check_targets, prepare
 from dpr.forecaster.fitted import Fitted
 from dpr.forecaster.networks import Blueprint, choose_device, shapes_checked
+from dpr.forecaster.seen import check_unseen
 from dpr.intervals import Coverage, check_level
 from dpr.models import FIT_OPTIONS
+from dpr.run_writer import claim
 from dpr.scoring import score
 from dpr.training import Recipe, is_leader, seeded, train
 from dpr_kernels import backends
@@ -119,6 +121,7 @@ class Forecaster:
         level: float = 80,
         progress: bool = True,
         checkpoint: str | Path | None = None,
+        resume: bool = True,
         **reading: Any,
     ) -> Self:
         """Train on the first rows, stop and calibrate on the next, and score on the last.
@@ -127,7 +130,8 @@ class Forecaster:
             name: the data's file name, by which a protocol knows a benchmark: "ETTh1".
             level: an interval's level whose test coverage to measure, besides 50, 80, 90, 95 and 99.
             progress: say what was read, and show a progress bar, on standard error.
-            checkpoint: a file to save training's state in as it goes, and to go on from if it exists.
+            checkpoint: a file to save training's state in as it goes.
+            resume: go on from `checkpoint` if it exists. False starts again, and replaces it after an epoch.
         """
         started = time.perf_counter()
         check_level(level)
@@ -143,7 +147,8 @@ class Forecaster:
                 elif not progress and (left_out := dataset.facts["left_out"]):
                     warnings.warn(f"columns left out, for too few values: {listed(left_out)}", stacklevel=2)
                 file = None if checkpoint is None else Path(checkpoint)
-                history = train(network, dataset.training, dataset.validation, self.recipe, progress, file)
+                parts = dataset.training, dataset.validation
+                history = train(network, *parts, self.recipe, progress, file, resume)
                 state = assess(self._blueprint.name, network, dataset, self._batch_size(names), [level])
         state.metrics.update(asdict(history), seconds=round(time.perf_counter() - started, 1))
         self._state = state
@@ -184,6 +189,7 @@ class Forecaster:
         """Return "mse", "mae" and "windows", in standardised units, and a `level`'s "coverage" in per cent.
 
         `split` is "train", "validation" or "test", cut as `fit` cuts them, or "all" for new data.
+        Rows that the model has learned from are refused as test or validation rows.
         """
         check_choice((*Split._fields, "all"), split=split)
         fitted, table = self._fitted, self._read_and_warn(data, reading)
@@ -191,6 +197,8 @@ class Forecaster:
         if split != "all":
             parts = split_rows(len(table.values), fitted.lookback, self.horizon, self.protocol, fitted.name)
             windows = windows.within(getattr(parts, split))
+            if split != "train":
+                check_unseen(fitted.seen, windows, table, split)
         check_targets(windows, "these rows")
         if level is None:
             return score(fitted.model, windows, self._batch_size(table.names))
@@ -250,11 +258,17 @@ class Forecaster:
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
         """Write the run to a folder that is new or empty, unless `overwrite`."""
+        record, tensors = self.stored()
+        with claim(folder, overwrite) as writer:
+            writer.write(record, tensors)
+
+    def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """What `save` writes: the run's record, and its tensors."""
         record, tensors = self._fitted.stored()
         names = ("horizon", "lookback", "model_options", "adapter", "protocol", "seed")
         settings = {name: getattr(self, name) for name in names} | asdict(self.recipe)
         settings["model"] = self.model if isinstance(self.model, str) else None
-        runs.write(folder, {"settings": settings, **record}, tensors, overwrite)
+        return {"settings": settings, **record}, tensors
 
     @classmethod
     def load(

@@ -13,6 +13,7 @@ from dpr.data.windows import Windows
 from dpr.forecaster.dataset import Dataset
 from dpr.forecaster.fitted import Fitted
 from dpr.forecaster.networks import holding_constants
+from dpr.forecaster.seen import Seen
 from dpr.intervals import Coverage, Intervals
 from dpr.scoring import DPRWatch, score
 
@@ -49,6 +50,7 @@ def assess(
     shifted = intervals.shifted(last)[0] & ~data.channels.constant
     metrics = {
         "test": test,
+        "test_values": data.test.count_targets(),
         "validation": validation,
         "baselines": baselines,
         "beaten_by": {
@@ -65,7 +67,8 @@ def assess(
         "device": str(data.series.device),
         "data": data.facts,
     }
-    return Fitted(network, data.channels, intervals, lookback, data.name, data.table.options, metrics)
+    seen = (Seen.of(data),)
+    return Fitted(network, data.channels, intervals, lookback, data.name, data.table.options, metrics, seen)
 
 
 def _score_baselines(data: Dataset, batch_size: int) -> dict[str, dict[str, Any]]:

@@ -4,7 +4,6 @@ import copy
 import itertools
 import math
 import time
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -16,9 +15,10 @@ from torch import nn
 from dpr.data.options import listed
 from dpr.data.windows import Scaler, Windows
 from dpr.forecaster.assessment import assess
-from dpr.forecaster.dataset import Channels, Dataset, checksum
+from dpr.forecaster.dataset import Channels, Dataset
 from dpr.forecaster.fitted import Fitted
 from dpr.forecaster.networks import holding_constants, shapes_checked
+from dpr.forecaster.seen import check_unseen
 from dpr.pcr import PCR
 from dpr.pcr.batches import Batches
 from dpr.scoring import score
@@ -36,6 +36,8 @@ def fit(run: Fitted, data: Dataset, batch_size: int, options: Mapping[str, Any])
         raise ValueError(
             "a joint fit has retrained this run's model; start from the run that it was made from"
         )
+    run = replace(run, seen=run.seen[:1])  # an earlier correction goes, with all that it learned
+    check_unseen(run.seen, data.test, data.table, "test")
     fitting = {name: value for name, value in options.items() if name in _FIT_OPTIONS}
     pcr = PCR(frozen, **{name: value for name, value in options.items() if name not in fitting})
     training = _batches(data.training, batch_size, options["seed"])
@@ -46,6 +48,7 @@ def fit(run: Fitted, data: Dataset, batch_size: int, options: Mapping[str, Any])
 def extend(run: Fitted, data: Dataset, batch_size: int, seed: int) -> Fitted:
     """Solve for the weights of the channels of `data` that come after the run's."""
     started, wider, names = time.perf_counter(), copy.deepcopy(run.pcr), data.channels.names
+    check_unseen(run.seen, data.test, data.table, "test")
     wider.add_channels(_batches(data.training, batch_size, seed), names, seed=seed)
     return _assess(run, wider, _frozen(wider), data, batch_size, started)
 
@@ -74,12 +77,6 @@ def _assess(
     """Score `pcr` beside `frozen`. On the run's own table, what the run has scored is not scored again."""
     before = run.metrics
     same = all(data.facts[fact] == before["data"].get(fact) for fact in ("checksums", "season"))
-    if not (same or _continues(data, before["data"])):
-        warnings.warn(
-            f"the data is neither the {before['data']['rows']:,} rows that the run was fitted on, nor those "
-            "with more at their end, so the model may have been trained on these test rows",
-            stacklevel=4,
-        )
     name, levels = before["model"].removesuffix(" + PCR"), map(float, before["intervals"]["coverage"])
     with shapes_checked(pcr.eval(), data.training):
         state = assess(f"{name} + PCR", pcr, data, batch_size, levels, before["baselines"] if same else None)
@@ -96,13 +93,8 @@ def _assess(
     weights = dict(zip(pcr.channels, pcr.weights.tolist(), strict=True))
     seconds = round(time.perf_counter() - started, 1)
     metrics["pcr"] = pcr.options | pcr.report | {"weights": weights, "seconds": seconds}
-    return replace(state, metrics=metrics)
-
-
-def _continues(data: Dataset, facts: Mapping[str, Any]) -> bool:
-    """Whether the rows that a run learned from, which `facts` describe, still come before the test rows."""
-    seen = data.series[: data.split.validation.stop, : facts["channels"]][: facts.get("rows_before_test")]
-    return checksum(seen) in facts.get("checksums", ())
+    known = state.seen[0].checksums in (seen.checksums for seen in run.seen)
+    return replace(state, metrics=metrics, seen=run.seen if known else run.seen + state.seen)
 
 
 def _batches(windows: Windows, batch_size: int, seed: int) -> Batches:

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from dpr.data.options import ReadOptions
+from dpr.data.splits import split_rows
 from dpr.data.windows import Scaler, Windows
 from dpr.forecaster.dataset import Channels
 from dpr.forecaster.networks import holding_constants
+from dpr.forecaster.seen import Seen
 from dpr.intervals import Intervals
 from dpr.pcr import PCR
 from dpr.runs import under
@@ -26,6 +28,7 @@ class Fitted:
     name: str | None
     reading: ReadOptions
     metrics: dict[str, Any]
+    seen: tuple[Seen, ...]  # the table that the model was fitted on, and then those of its correction
 
     @property
     def model(self) -> nn.Module:
@@ -61,6 +64,8 @@ class Fitted:
         arrays = {f"scaler.{key}": array for key, array in self.channels.scaler._asdict().items()}
         arrays |= {f"intervals.{key}": array for key, array in self.intervals._asdict().items()}
         arrays["constant"] = self.channels.constant
+        record["seen"] = [seen._asdict() for seen in self.seen]
+        arrays |= {f"seen.{index}": fields.pop("marks") for index, fields in enumerate(record["seen"])}
         tensors = {key: torch.from_numpy(array) for key, array in arrays.items()}
         return record | {"metrics": self.metrics}, tensors | self.network.state_dict(prefix="network.")
 
@@ -79,4 +84,16 @@ class Fitted:
             record["name"],
             ReadOptions(**record["reading"]),
             record["metrics"],
+            _seen(record, tensors),
         )
+
+
+def _seen(record: dict[str, Any], tensors: dict[str, Tensor]) -> tuple[Seen, ...]:
+    if "seen" in record:
+        return tuple(
+            Seen(**each, marks=tensors[f"seen.{i}"].numpy()) for i, each in enumerate(record["seen"])
+        )
+    facts = record["metrics"]["data"]
+    lookback, horizon, protocol = (record["settings"][key] for key in ("lookback", "horizon", "protocol"))
+    split = split_rows(facts["rows"], lookback, horizon, protocol, record["name"])
+    return (Seen.described(facts, split.train.stop),)

@@ -74,8 +74,9 @@ def _errors(metrics: Mapping[str, Any]) -> list[str]:
     if "frozen" in metrics:
         rows.insert(1, ("without PCR", metrics["frozen"]))
     width = max(len(label) for label, _ in rows)
+    values = f" and {counted(metrics['test_values'], 'value')}" if "test_values" in metrics else ""
     return [
-        f"Test error over {counted(metrics['test']['windows'], 'window')}, in standardised units:",
+        f"Test error over {counted(metrics['test']['windows'], 'window')}{values}, in standardised units:",
         *(f"  {label:<{width}}  MSE {_error(s['mse']):<9}  MAE {_error(s['mae'])}" for label, s in rows),
     ]
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dpr.checks import check_counts
-from dpr.models.parts import check_window, register_constant
+from dpr.models.parts import check_window, refill_constants, register_constant
 
 
 class DecomposedLinear(nn.Module):
@@ -20,11 +20,18 @@ class DecomposedLinear(nn.Module):
 
     def __init__(self, lookback: int, horizon: int, kernel_size: int) -> None:
         super().__init__()
-        # Both start as the window's mean, so a short training run leaves no random weights behind.
-        self.trend_weight = nn.Parameter(torch.full((horizon, lookback), 1 / lookback))
-        self.remainder_weight = nn.Parameter(torch.full((horizon, lookback), 1 / lookback))
-        self.bias = nn.Parameter(torch.zeros(horizon))
+        self.trend_weight = nn.Parameter(torch.empty(horizon, lookback))
+        self.remainder_weight = nn.Parameter(torch.empty(horizon, lookback))
+        self.bias = nn.Parameter(torch.empty(horizon))
+        self.reset_parameters()
         register_constant(self, "averaging", partial(_averaging, lookback, kernel_size))
+
+    def reset_parameters(self) -> None:
+        # Both start as the window's mean, so a short training run leaves no random weights behind.
+        for weight in (self.trend_weight, self.remainder_weight):
+            nn.init.constant_(weight, 1 / weight.shape[1])
+        nn.init.zeros_(self.bias)
+        refill_constants(self)
 
     def forward(self, x: Tensor) -> Tensor:
         horizon, lookback = self.trend_weight.shape

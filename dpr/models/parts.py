@@ -32,6 +32,13 @@ def register_constant(module: nn.Module, name: str, make: Callable[[], Tensor]) 
     module.register_load_state_dict_post_hook(partial(_refill, name, make))
 
 
+def refill_constants(module: nn.Module) -> None:
+    """Make the module's own constants again, as `reset_parameters` must after `to_empty`."""
+    for hook in module._load_state_dict_post_hooks.values():
+        if isinstance(hook, partial) and hook.func is _refill:
+            hook(module, None)
+
+
 def _refill(name: str, make: Callable[[], Tensor], module: nn.Module, _: object) -> None:
     if module.get_buffer(name).is_meta:
         setattr(module, name, make().to(next(module.parameters())))
@@ -44,8 +51,13 @@ class RevIN(nn.Module):
 
     def __init__(self, num_channels: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.ones(num_channels, 1))
-        self.bias = nn.Parameter(torch.zeros(num_channels, 1))
+        self.weight = nn.Parameter(torch.empty(num_channels, 1))
+        self.bias = nn.Parameter(torch.empty(num_channels, 1))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.weight)
+        nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         """Return the normalised windows, and the statistics that `restore` needs."""
@@ -81,9 +93,15 @@ class PatchEmbedding(nn.Module):
         self.num_patches = (lookback + self.padding - patch_length) // stride + 1
         self.project = nn.Linear(patch_length, d_model)
         if learned:
-            self.position = nn.Parameter(torch.empty(self.num_patches, d_model).uniform_(-0.02, 0.02))
+            self.position = nn.Parameter(torch.empty(self.num_patches, d_model))
+            self.reset_parameters()
         else:
             register_constant(self, "position", partial(_sinusoids, self.num_patches, d_model))
+
+    def reset_parameters(self) -> None:
+        if isinstance(self.position, nn.Parameter):
+            nn.init.uniform_(self.position, -0.02, 0.02)
+        refill_constants(self)
 
     def forward(self, x: Tensor) -> Tensor:
         padded = torch.cat([x, x[..., -1:].expand(-1, -1, self.padding)], -1)

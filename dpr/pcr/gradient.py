@@ -10,7 +10,7 @@ from torch import Tensor
 from dpr.pcr.batches import Rows, Source
 from dpr.pcr.correction import GATE_TENSORS, Correction
 from dpr.pcr.routing import Bank
-from dpr.training.adam import Adam
+from dpr.training.optimiser import adam
 
 _HIDDEN = 32
 _SAMPLE_VALUES = 2**26  # 256 MB of rows
@@ -47,17 +47,18 @@ def train_gate(
         gate_out=torch.randn(bank.experts, _HIDDEN) / _HIDDEN,
         offsets=offsets_from(start.weights) * identity,
     ).to(features)
-    optimiser = Adam(learnable(model, bank), _GATE_RATE)
+    optimiser = adam(learnable(model, bank), _GATE_RATE)
     steps = max(min(_MOST_STEPS, _MOST_EPOCHS * math.ceil(len(features) / _STEP_ROWS)), rounds)
     done = 0
     for number in range(1, rounds + 1):
         while done < max(number, steps * (number / rounds) ** 3):
-            optimiser.learning_rate = _GATE_RATE * (1 - done / steps)
+            optimiser.param_groups[0]["lr"] = _GATE_RATE * (1 - done / steps)
             some = torch.randint(len(features), (min(_STEP_ROWS, len(features)),), device=features.device)
             with torch.enable_grad():
                 change = model(features[some], scale[some], channels[some]) * observed[some]
                 (change - residual[some]).square().mean().backward()
             optimiser.step()
+            optimiser.zero_grad()
             done += 1
         result = detached(model)
         result.down = result.down @ (axes / deviations).T * unit

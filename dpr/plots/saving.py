@@ -7,7 +7,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from dpr.outputs import check_file, write_file
+from dpr.outputs import check_file, writing
 
 _SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 
@@ -21,8 +21,13 @@ def figure_saver(path: str | os.PathLike[str], *, overwrite: bool = False) -> Ca
         raise ValueError(f"the plot's name, {target}, should end in one of {', '.join(_SUFFIXES)}")
 
     def save(figure: Figure) -> None:
-        picture = io.BytesIO()  # drawn first, so that a failure leaves no half of a file
-        figure.savefig(picture, format=suffix[1:])
-        write_file(target, picture.getvalue(), overwrite)
+        with writing(target, overwrite) as file:
+            file.write(rendered(figure, suffix[1:]))
 
     return save
+
+
+def rendered(figure: Figure, kind: str = "png") -> bytes:
+    picture = io.BytesIO()
+    figure.savefig(picture, format=kind)
+    return picture.getvalue()

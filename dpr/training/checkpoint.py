@@ -12,7 +12,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from dpr.runs import storable, write_through
+from dpr.outputs import replacing
+from dpr.runs import storable
 
 _WORK_PER_SAVE = 20  # epochs shorter than this many saves are not all saved
 
@@ -49,10 +50,8 @@ class Checkpoint:
         copies = storable(tensors)
         text = json.dumps(record)
         header = {"run": self._run, "record": text, "sha256": _checksum(self._run + text, copies)}
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        partial = self.path.with_name(f".{self.path.name}.partial")
-        write_through(partial, safetensors.torch.save(copies, header))
-        partial.replace(self.path)
+        with replacing(self.path) as file:
+            file.write(safetensors.torch.save(copies, header))
         self._next_save = started + _WORK_PER_SAVE * (time.monotonic() - started)
 
 

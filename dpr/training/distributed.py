@@ -57,8 +57,8 @@ def from_leader(compute: Callable[[], T]) -> T:
 
 def synchronised(model: nn.Module) -> nn.Module:
     """Wrap `model` so that its gradients are averaged over the processes."""
-    # A static graph also allows parameters that the model never uses.
-    return model if size() == 1 else nn.parallel.DistributedDataParallel(model, static_graph=True)
+    # A user's module may skip other layers in each step and each process, as LayerDrop does.
+    return model if size() == 1 else nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
 
 
 def average_in_place(*tensors: torch.Tensor) -> None:

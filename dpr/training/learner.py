@@ -7,8 +7,19 @@ from dpr.copies import copied
 from dpr.layer import orthogonal_loss
 from dpr.runs import under
 from dpr.training import distributed
-from dpr.training.adam import Adam
+from dpr.training.optimiser import adam, flat_state, load_flat_state
 from dpr.training.recipe import Recipe
+
+
+class _WithPenalty(nn.Module):
+    """DDP learns from a call's outputs which parameters a step uses, so the penalty must be one of them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        return self.model(inputs), orthogonal_loss(self.model)
 
 
 class Learner:
@@ -19,8 +30,8 @@ class Learner:
         if not self._trained:
             raise ValueError("the model has no parameter to train")
         self._means = [p for p in self.average.parameters() if p.requires_grad]
-        self._optimiser = Adam(self._trained, learning_rate)
-        self._network = distributed.synchronised(model)
+        self._optimiser = adam(self._trained, learning_rate)
+        self._network = distributed.synchronised(_WithPenalty(model))
 
     def step(self, inputs: Tensor, targets: Tensor) -> Tensor:
         """Learn from one batch, whose missing targets are NaN. Return its absolute errors' sum and count.
@@ -34,9 +45,11 @@ class Learner:
             # A process with no window of its own must still take part, so it gives one no weight.
             mine, factor = (slice(rank, None, processes), processes) if rank < len(inputs) else (slice(1), 0)
             inputs, targets, weights = inputs[mine], targets[mine], weights[mine] * factor
-        error = ((self._network(inputs) - targets.nan_to_num()).abs() * weights).sum()
-        (error / count.clamp(min=1) + self.recipe.orthogonal_weight * orthogonal_loss(self.model)).backward()
+        forecast, penalty = self._network(inputs)
+        error = ((forecast - targets.nan_to_num()).abs() * weights).sum()
+        (error / count.clamp(min=1) + self.recipe.orthogonal_weight * penalty).backward()
         self._optimiser.step()
+        self._optimiser.zero_grad()
         self._update_average()
         return torch.stack([error.detach(), count])
 
@@ -55,15 +68,16 @@ class Learner:
 
     def tensors(self) -> dict[str, Tensor]:
         """All that the next step depends on."""
-        tensors = {"steps": torch.tensor(self.steps)}
+        tensors = {"steps": torch.tensor(self.steps), **flat_state(self._optimiser, "adam.")}
         for prefix, part in self._parts().items():
             tensors |= part.state_dict(prefix=prefix)
         return tensors
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
         self.steps = int(tensors["steps"])
+        load_flat_state(self._optimiser, under("adam.", tensors))
         for prefix, part in self._parts().items():
             part.load_state_dict(under(prefix, tensors))
 
-    def _parts(self) -> dict[str, nn.Module | Adam]:
-        return {"model.": self.model, "average.": self.average, "best.": self.best, "adam.": self._optimiser}
+    def _parts(self) -> dict[str, nn.Module]:
+        return {"model.": self.model, "average.": self.average, "best.": self.best}

@@ -33,11 +33,13 @@ def train(
     recipe: Recipe,
     progress: bool = False,
     checkpoint: Path | None = None,
+    resume: bool = True,
 ) -> History:
     """Train `model` in place, and leave it with the averaged weights that did best on `validation`.
 
-    The state is saved to the file `checkpoint` between epochs. If that exists, training continues from it,
-    and ends as it would have without the break. In a process group, every process must call this.
+    The state is saved to the file `checkpoint` between epochs. With `resume`, training continues from the
+    one that is there, and ends as it would have without the break. In a process group, every process must
+    call this, and only the leader's `resume` counts.
     """
     seed, schedule = torch.initial_seed(), recipe.schedule(len(training), training.view.shape[-1])
     learner, history = Learner(model, recipe, schedule.learning_rate), History()
@@ -46,7 +48,7 @@ def train(
     if checkpoint:
         data = [*_rows(training), *_rows(validation)]
         file = Checkpoint(checkpoint, (seed, recipe, model), [*model.state_dict().values(), *data])
-        if saved := distributed.from_leader(file.read):
+        if saved := distributed.from_leader(lambda: file.read() if resume else None):
             history = History(**saved[0])
             learner.restore(saved[1])
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from pandas.testing import assert_frame_equal
 
+from dpr.data.windows import Windows
 from dpr.forecaster.summary import results
 from dpr.scoring import score
 from tests.dpr.quick import LINEAR, fit
@@ -24,6 +25,25 @@ def test_evaluate_repeats_the_fits_scores(fitted, waves):
     assert fitted.evaluate(waves) == fitted.metrics["test"]
     assert fitted.evaluate(waves, "validation") == fitted.metrics["validation"]
     assert fitted.evaluate(waves[320 - 24 :], "all") == fitted.metrics["test"]
+
+
+def test_a_score_counts_only_the_windows_and_values_that_exist(fitted, waves):
+    assert "over 75 windows and 160 values" in fitted.summary()
+    frame = waves.copy()
+    frame.loc[320:398, ["load", "price"]] = np.nan
+    frame.loc[350, "load"] = 1000  # in six windows, and the last row in one
+    sparse = fit(frame, **LINEAR)
+    assert "over 7 windows and 3 values" in sparse.summary()
+    assert sparse.evaluate(frame)["windows"] == sparse.metrics["baselines"]["ridge"]["windows"] == 7
+
+
+@pytest.mark.parametrize("start", [0, 4, 9, 11])
+def test_values_from_before_a_channel_has_an_input_are_not_counted(start):
+    series = torch.arange(12.0)[:, None]
+    series[:start] = torch.nan
+    windows = Windows(series, 2, 3).within(slice(1, 12))
+    targets = torch.cat([targets for _, targets in windows.batches(4)])
+    assert windows.count_targets() == len(targets[~targets.isnan()].unique())
 
 
 def test_metrics_hold_the_mean_modulation(waves):

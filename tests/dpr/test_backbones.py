@@ -63,6 +63,21 @@ def test_a_checkpoint_fills_a_model_built_without_memory(name, assign, nan_fille
     assert torch.equal(model(x), trained(x))
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_resetting_a_model_built_without_memory_gives_a_fresh_one(name):
+    def reset(model):
+        torch.manual_seed(0)
+        for module in model.modules():
+            getattr(module, "reset_parameters", lambda: None)()
+        return dict([*model.named_parameters(), *model.named_buffers()])
+
+    with torch.device("meta"):
+        model = small(name)
+    for tensor in (*model.to_empty(device="cpu").parameters(), *model.buffers()):
+        tensor.data.fill_(77)  # what the memory held
+    torch.testing.assert_close(reset(model), reset(small(name)), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(("batch", "lookback"), [(4, 7), (4, 40), (1, 40)])  # the last is too few to fold
 def test_dlinear_is_one_map_of_the_trend_plus_one_of_the_remainder(batch, lookback):
     model, x = DLinear(lookback, 5, 3).eval(), torch.randn(batch, 3, lookback)

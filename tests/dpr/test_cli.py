@@ -267,6 +267,15 @@ def test_a_closed_pipe_is_no_error(command, monkeypatch, capsys):
     assert re.fullmatch("(Wrote 2 rows.*\n)?", capsys.readouterr().err)
 
 
+def test_redirected_output_is_utf8_whatever_the_locale(waves, monkeypatch):
+    waves.rename(columns={"load": "温度"}).to_csv("温度.csv", index=False)
+    fit = ["fit", "温度.csv", *FIT[2:], "--model", "dlinear", "--out", "温度"]
+    for command in (fit, ["predict", "温度", "温度.csv"], ["diagnose", "温度.csv"]):
+        monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252"))
+        assert main(command) == 0
+        assert "温度" in sys.stdout.buffer.getvalue().decode()
+
+
 def test_the_demo_beats_the_year_before_and_saves_a_plot(folder, monkeypatch, capsys):
     monkeypatch.setattr("dpr.bench.quick_comparison", lambda: "the comparison")  # it has tests of its own
     (folder / "demo.png").write_text("mine")

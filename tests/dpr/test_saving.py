@@ -9,6 +9,7 @@ import pytest
 from pandas.testing import assert_frame_equal
 
 from dpr import Forecaster, runs
+from dpr.run_writer import claim
 from tests.dpr.quick import fit
 
 
@@ -35,8 +36,6 @@ def test_numbered_columns_and_numpy_settings_survive_saving(waves, tmp_path):
 def test_a_run_is_replaced_only_when_asked_and_other_files_stay(fitted, waves, run):
     other = fit(waves)
     (run / "notes.txt").write_text("mine")
-    (run / "routing.png").write_text("of the old model")
-    (run / ".writing-killed").mkdir()
     with pytest.raises(FileExistsError, match="not empty"):
         other.save(run)
     assert Forecaster.load(run).metrics == fitted.metrics
@@ -52,7 +51,7 @@ def test_an_unfinished_run_is_replaced_only_when_asked_and_then_cannot_resume(fi
         fitted.save(tmp_path)
     fitted.save(tmp_path, overwrite=True)
     with pytest.raises(FileExistsError, match="nothing to resume"):
-        runs.check_start(tmp_path, overwrite=False, resume=True)
+        claim(tmp_path, overwrite=False, resume=True).__enter__()
 
 
 @pytest.mark.parametrize("file", ["weights", "run.json", "metrics.json"])
@@ -60,7 +59,7 @@ def test_an_interrupted_save_leaves_one_whole_run(fitted, waves, run, monkeypatc
     other, rename = fit(waves), Path.replace
 
     def interrupt_at_file(source, target):
-        if source.name.startswith(file):
+        if target.name.startswith(file):
             raise KeyboardInterrupt
         rename(source, target)
 
@@ -70,6 +69,7 @@ def test_an_interrupted_save_leaves_one_whole_run(fitted, waves, run, monkeypatc
     survivor, loaded = other if file == "metrics.json" else fitted, Forecaster.load(run)
     assert loaded.metrics == survivor.metrics
     assert_frame_equal(loaded.predict(waves), survivor.predict(waves), check_exact=True)
+    assert len(list(run.iterdir())) == 3
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,8 @@ def test_a_damaged_run_is_refused(run, pattern, damage, cause):
 def test_a_record_that_does_not_describe_its_weights_is_refused(run):
     record, tensors = runs.read(run)
     del record["weights_sha256"], tensors["network.head.bias"]
-    runs.write(run, record, tensors, overwrite=True)
+    with claim(run, overwrite=True) as writer:
+        writer.write(record, tensors)
     with pytest.raises(ValueError, match=r"damaged.*describe"):
         Forecaster.load(run)
 

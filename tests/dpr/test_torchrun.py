@@ -6,8 +6,10 @@ import sys
 import pytest
 import torch
 
-from dpr import Forecaster
+from dpr import DPR, Forecaster
 from dpr.cli import main
+from dpr.data.windows import Windows
+from dpr.training import Recipe, distributed, train
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not torch.distributed.is_available(), reason="needs gloo")
@@ -42,6 +44,44 @@ def test_two_processes_train_the_model_that_one_does(waves, tmp_path):
     one, two = (Forecaster.load(tmp_path / name) for name in ("one", "two"))
     torch.testing.assert_close(two.network.state_dict(), one.network.state_dict(), atol=1e-5, rtol=1e-4)
     assert two.metrics["epochs"] == [pytest.approx(epoch, rel=1e-5) for epoch in one.metrics["epochs"]]
+
+
+class LayerDrop(torch.nn.Module):
+    """Skips each of its layers in turn. The penalty still reaches a DPR layer that was skipped."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList([torch.nn.Linear(2, 2), DPR(2, gamma=1.0), torch.nn.Linear(2, 2)])
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        for number, layer in enumerate(self.layers):
+            x = x if self.training and number == self.calls % 3 else layer(x)
+        return x
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not torch.distributed.is_available(), reason="needs gloo")
+def test_a_module_that_skips_layers_trains_under_ddp_as_it_does_alone(monkeypatch):
+    def trained():
+        torch.manual_seed(0)
+        model, windows = LayerDrop(), Windows(torch.randn(40, 2), 4, 4)
+        train(model, windows, windows, Recipe(epochs=2, batch_size=8))
+        return model.state_dict()
+
+    def wrapped_even_in_one_process(model):
+        with monkeypatch.context() as patch:
+            patch.setattr(distributed, "size", lambda: 2)
+            return synchronised(model)
+
+    alone, synchronised = trained(), distributed.synchronised
+    monkeypatch.setattr(distributed, "synchronised", wrapped_even_in_one_process)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        torch.testing.assert_close(trained(), alone)
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def test_without_torchrun_a_rank_left_in_the_environment_does_not_lose_the_run(waves, tmp_path, monkeypatch):

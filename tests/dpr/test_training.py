@@ -10,9 +10,9 @@ from dpr.data.windows import Windows
 from dpr.runs import storable
 from dpr.scoring import score
 from dpr.training import Recipe, seeded, train
-from dpr.training.adam import Adam
 from dpr.training.checkpoint import Checkpoint
 from dpr.training.learner import Learner
+from dpr.training.optimiser import adam, flat_state, load_flat_state
 
 
 class Level(nn.Module):
@@ -80,20 +80,25 @@ def test_missing_targets_teach_nothing():
     assert history.epochs[0]["train_mae"] == 1
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
-def test_adam_is_torchs_with_idle_and_transposed_weights_and_across_a_checkpoint(dtype):
-    start = torch.randn(3, 5, dtype=dtype, generator=torch.Generator().manual_seed(0)).T
-    ours, theirs = ([nn.Parameter(start.clone()) for _ in range(2)] for _ in range(2))
-    reference, optimiser = torch.optim.Adam(theirs, 0.1), Adam(ours, 0.1)
+@pytest.mark.parametrize(
+    ("arrange", "fused"),
+    [(lambda w: w, True), (lambda w: w.T, False), (lambda w: w[:, :16], False), (lambda w: w * 1j, False)],
+    ids=["dense", "transposed", "sliced", "complex"],
+)
+def test_adam_is_the_plain_one_in_any_layout_with_idle_weights_and_across_a_checkpoint(arrange, fused):
+    start = torch.randn(3, 32, generator=torch.Generator().manual_seed(0))
+    ours = [nn.Parameter(arrange(start.clone())) for _ in range(2)]
+    theirs = [nn.Parameter(arrange(start.clone()).contiguous()) for _ in range(2)]
+    reference, optimiser = torch.optim.Adam(theirs, 0.1), adam(ours, 0.1)
     for step in range(4):
-        for weights in (ours, theirs):
+        for weights, each in ((ours, optimiser), (theirs, reference)):
             sum((weight - 1).abs().pow(3).sum() for weight in weights[: 1 + step % 2]).backward()
-        reference.step()
-        reference.zero_grad()
-        optimiser.step()
-        saved, optimiser = storable(optimiser.state_dict()), Adam(ours, 0.1)
-        optimiser.load_state_dict(saved)
+            each.step()
+            each.zero_grad()
+        saved, optimiser = storable(flat_state(optimiser, "")), adam(ours, 0.1)
+        load_flat_state(optimiser, saved)
     torch.testing.assert_close(ours, theirs)
+    assert bool(optimiser.param_groups[0]["fused"]) == fused
 
 
 def fit_waves(checkpoint=None, seed=0, shift=0.0):

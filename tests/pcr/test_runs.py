@@ -3,7 +3,6 @@
 import io
 import json
 import re
-import warnings
 
 import pandas as pd
 import pytest
@@ -91,22 +90,30 @@ def test_a_second_fit_replaces_the_first(frozen, cycles):
 
 
 @pytest.mark.parametrize(
-    ("fitted_on", "corrected_on", "flagged"),
+    ("fitted_on", "corrected_on", "rows"),
     [
-        ((0, 600), (0, 400), True),
-        ((300, 600), (0, 600), True),
-        ((200, 600), (0, 400), True),
-        ((0, 400), (0, 600), False),
+        ((0, 600), (0, 400), "321 to 400"),
+        ((300, 600), (0, 600), "481 to 540"),
+        ((200, 600), (0, 400), "321 to 400"),
     ],
-    ids=["shorter", "older rows added", "as long but older", "newer rows added"],
+    ids=["shorter", "older rows added", "as long but older"],
 )
-def test_a_table_whose_test_rows_may_have_been_trained_on_is_flagged(
-    cycles, fitted_on, corrected_on, flagged
-):
-    first = fit(cycles.iloc[slice(*fitted_on), :4])
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        first.fit_pcr(cycles.iloc[slice(*corrected_on)]).add_channels(cycles.iloc[slice(*corrected_on)])
-    assert ["trained on these test rows" in str(each.message) for each in caught] == [True] * flagged
+def test_a_table_whose_test_rows_were_trained_on_is_refused(cycles, fitted_on, corrected_on, rows):
+    own, other = cycles.iloc[slice(*fitted_on)], cycles.iloc[slice(*corrected_on)]
+    first = fit(own.iloc[:, :4])
+    for score in (first.fit_pcr, first.fit_pcr(own).add_channels):
+        with pytest.raises(ValueError, match=f"rows {rows} would be scored as test rows"):
+            score(other)
+
+
+def test_rows_that_only_the_correction_learned_from_are_no_test_rows_until_it_is_replaced(cycles, tmp_path):
+    first = fit(cycles.iloc[:400, :4])
+    first.fit_pcr(cycles).save(tmp_path)
+    corrected = Forecaster.load(tmp_path)
+    with pytest.raises(ValueError, match="rows 321 to 400 would be scored as test rows"):
+        corrected.evaluate(cycles[:400])
+    again = corrected.fit_pcr(cycles[:400])
+    assert again.evaluate(cycles[:400]) == first.fit_pcr(cycles[:400]).metrics["test"]
 
 
 def test_the_runs_scores_are_kept_for_its_own_table_alone(frozen, cycles, monkeypatch):
@@ -163,6 +170,13 @@ def test_the_command_writes_a_run_that_predicts(run, tmp_path, capsys, cycles):
     capsys.readouterr()
     assert main(["predict", "wider", "data.csv"]) == 0
     assert list(pd.read_csv(io.StringIO(capsys.readouterr().out), index_col=0)) == list(cycles)
+
+
+def test_the_command_refuses_test_rows_that_were_trained_on(run, tmp_path, capsys, cycles):
+    cycles[:400].to_csv("data.csv", index=False)
+    assert main(run) == 1
+    assert "rows 321 to 400 would be scored as test rows" in capsys.readouterr().err
+    assert not (tmp_path / "corrected").exists()
 
 
 @pytest.mark.parametrize("option", [*(f"--routing={name}" for name in ROUTINGS), "--joint"])
