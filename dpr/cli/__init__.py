@@ -62,10 +62,15 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # which `torch.optim` loads, and which would report its objects as leaks
+        gc.freeze()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:  # the process is ours, so spare it scanning torch's objects as they load, and at exit
         gc.set_threshold(10_000)
-        atexit.register(gc.freeze)
+        atexit.register(_skip_last_collection)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a file or a pipe gets UTF-8, whatever the locale is
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     args = _parser().parse_args(argv)

@@ -17,7 +17,7 @@ from dpr import runs
 from dpr.checks import check_choice, check_counts
 from dpr.data.options import ReadOptions, listed
 from dpr.data.splits import PROTOCOLS, Split, split_rows
-from dpr.data.table import Table, as_table
+from dpr.data.table import ArrowTable, Table, as_table
 from dpr.forecaster import correcting, prediction, summary
 from dpr.forecaster.assessment import assess
 from dpr.forecaster.dataset import Dataset, check_size, check_targets, prepare
@@ -34,7 +34,7 @@ from dpr_kernels import backends
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Data = pd.DataFrame | pd.Series | str | Path | Table
+Data = pd.DataFrame | pd.Series | ArrowTable | str | Path | Table
 
 
 class Forecaster:

@@ -65,7 +65,8 @@ class Fitted:
         arrays |= {f"intervals.{key}": array for key, array in self.intervals._asdict().items()}
         arrays["constant"] = self.channels.constant
         record["seen"] = [seen._asdict() for seen in self.seen]
-        arrays |= {f"seen.{index}": fields.pop("marks") for index, fields in enumerate(record["seen"])}
+        for index, fields in enumerate(record["seen"]):
+            arrays |= {f"seen.{index}.{key}": fields.pop(key) for key in ("marks", "times")}
         tensors = {key: torch.from_numpy(array) for key, array in arrays.items()}
         return record | {"metrics": self.metrics}, tensors | self.network.state_dict(prefix="network.")
 
@@ -91,7 +92,8 @@ class Fitted:
 def _seen(record: dict[str, Any], tensors: dict[str, Tensor]) -> tuple[Seen, ...]:
     if "seen" in record:
         return tuple(
-            Seen(**each, marks=tensors[f"seen.{i}"].numpy()) for i, each in enumerate(record["seen"])
+            Seen(**fields | {key: t.numpy() for key, t in under(f"seen.{index}.", tensors).items()})
+            for index, fields in enumerate(record["seen"])
         )
     facts = record["metrics"]["data"]
     lookback, horizon, protocol = (record["settings"][key] for key in ("lookback", "horizon", "protocol"))

@@ -3,6 +3,7 @@
 They are known by their values, since a table may have no times, and other data may have the same ones. Each
 value leaves a mark of four bits. A later table is slid along the marks, channel by channel, as a long table's
 series can be cut apart. So rows are still found when some values were revised, or lost their last digits.
+Where the values say too little, or repeat, they are compared only at the place that the times give.
 """
 
 import math
@@ -11,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 from torch import Tensor
 
 from dpr.data.table import Table
@@ -21,7 +23,9 @@ _MISSING, _UNCHANGED, _MARKS = 0, 1, 16  # the other marks are hashes of a value
 _RESOLUTION = 256  # steps to a standard deviation
 _MOST_CELLS, _FEWEST_CHANNELS = 2**20, 4  # a larger table is known by a sample of its channels
 _DISAGREEMENT = 0.25  # the most that a match has, as a share of what unrelated rows have
-_EVIDENCE = 40  # the least that a match has, as minus the log of its chance: 16 varied values, or 58 binary
+# A match's evidence is minus the log of its chance. A varied value gives 2.6, and a coin's change of side 1.
+_SEARCHED, _REPEATED, _EXPECTED = 40, 13, 7  # the least: at any place, within a channel, where the times say
+_TIME_STRIDE = 8  # one row's time is enough to line two tables up
 _QUORUM = 0.25  # of the channels; fewer may be columns that other data shares, or chance
 
 
@@ -33,9 +37,9 @@ class Seen(NamedTuple):
     rows: int
     channels: int
     checksums: Sequence[str]  # of the rows before the test rows, and of the rest
-    start: str | None = None  # the first row's time
     marked: Sequence[int] = ()  # the channels that have marks; none in a run that was saved without them
     marks: np.ndarray = np.empty((0, 0), np.uint8)  # [marked, before_test]
+    times: np.ndarray = np.empty(0)  # of every few rows
 
     @classmethod
     def described(cls, facts: Mapping[str, Any], training: int) -> Self:
@@ -47,7 +51,8 @@ class Seen(NamedTuple):
         moving = np.flatnonzero(~data.channels.constant).tolist() or [0]
         marked = moving[:: math.ceil(len(moving) / max(_FEWEST_CHANNELS, _MOST_CELLS // seen.before_test))]
         marks = _marks(data.series[: seen.before_test, marked])
-        return seen._replace(start=_start(data.table), marked=marked, marks=marks)
+        times = _times(data.table)[: seen.before_test : _TIME_STRIDE].copy()
+        return seen._replace(marked=marked, marks=marks, times=times)
 
     def places(self, series: Tensor, table: Table) -> set[int] | None:
         """The rows of `series` at which this table starts, which may be negative. None if it cannot tell."""
@@ -57,11 +62,18 @@ class Seen(NamedTuple):
         if not self.marked:
             return self._places_without_marks(series)
         pairs = list(zip(self.marks, _marks(series[:, self.marked]), strict=True))
-        telling = [(old, new) for old, new in pairs if _is_telling(old)]
-        if telling:
-            found = [_find(old, new) for old, new in telling]
-        else:  # such rows look the same in many places, so only a table that starts as this one did counts
-            found = [0 if self.start == _start(table) and _evidence(*pair, 0) else None for pair in pairs]
+        _, ours, theirs = np.intersect1d(self.times, _times(table), return_indices=True)
+        timed = int(theirs[0] - ours[0] * _TIME_STRIDE) if len(ours) else None
+
+        def expected(old: np.ndarray, new: np.ndarray) -> int | None:
+            return timed if timed is not None and _evidence(old, new, timed) >= _EXPECTED else None
+
+        found = []
+        for old, new in pairs:
+            if not _repeats(old):
+                place = expected(old, new)
+                found.append(_find(old, new) if place is None else place)
+        found = found or [expected(*pair) for pair in pairs]
         places = [place for place in found if place is not None]
         return set(places) if len(places) >= _QUORUM * len(found) else set()
 
@@ -104,8 +116,12 @@ def check_unseen(fits: Sequence[Seen], windows: Windows, table: Table, part: str
             )
 
 
-def _start(table: Table) -> str | None:
-    return None if table.times is None else str(table.times[0])
+def _times(table: Table) -> np.ndarray:
+    """Each row's time as a number, or without times its position."""
+    times = pd.RangeIndex(len(table.values)) if table.times is None else table.times
+    if isinstance(times, pd.DatetimeIndex | pd.TimedeltaIndex):
+        times = times.as_unit("us")
+    return np.asarray(getattr(times, "asi8", times), np.float64)
 
 
 def _marks(series: Tensor) -> np.ndarray:
@@ -118,12 +134,13 @@ def _marks(series: Tensor) -> np.ndarray:
     return np.where(np.isnan(change), _MISSING, marks).astype(np.uint8, order="C")
 
 
-def _is_telling(marks: np.ndarray) -> bool:
-    """Whether a channel has enough to be known by, and does not repeat as the hour of the day does."""
-    return _evidence(marks, marks, 0) >= _EVIDENCE and _find(*np.array_split(marks, 2)) is None
+def _repeats(marks: np.ndarray) -> bool:
+    """Whether a channel is like the hour of the day, which new rows and other data have as well."""
+    first, second = np.array_split(marks, 2)
+    return _find(first, second, _REPEATED) is not None
 
 
-def _find(old: np.ndarray, new: np.ndarray) -> int | None:
+def _find(old: np.ndarray, new: np.ndarray, least: float = _SEARCHED) -> int | None:
     """The row of `new` at which `old` starts, if they overlap."""
     size = 1 << (len(old) + len(new)).bit_length()
 
@@ -136,7 +153,7 @@ def _find(old: np.ndarray, new: np.ndarray) -> int | None:
     correlation = np.fft.ifft(spectrum(new) * spectrum(old).conj()).real[shifts]
     overlap = np.minimum(len(new), shifts + len(old)) - shifts.clip(min=0)
     best = int(shifts[np.argmax(correlation / np.sqrt(overlap))])
-    return best if _evidence(old, new, best) >= _EVIDENCE else None
+    return best if _evidence(old, new, best) >= least else None
 
 
 def _evidence(old: np.ndarray, new: np.ndarray, shift: int) -> float:
@@ -147,6 +164,8 @@ def _evidence(old: np.ndarray, new: np.ndarray, shift: int) -> float:
     if not agreeing:
         return 0
     counts = np.bincount(old, minlength=_MARKS)[2:]
-    chance = np.square(counts / counts.sum()).sum()
-    alike = 1 - agreeing / compared.sum() <= _DISAGREEMENT * (1 - chance)
-    return -agreeing * math.log(chance) if alike else 0
+    chance = min(np.square(counts / counts.sum()).sum(), 0.5)
+    if 1 - agreeing / compared.sum() > _DISAGREEMENT * (1 - chance):
+        return 0
+    # The row of a rare change is evidence too. It counts half, since a spike is two changes.
+    return -agreeing * (math.log(chance) + math.log(counts.sum() / len(old)) / 2)

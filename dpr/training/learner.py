@@ -17,6 +17,8 @@ class _WithPenalty(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
+        # DDP warns when it looks for unused parameters and finds none.
+        self.unused = nn.Parameter(next(model.parameters()).new_zeros(1, dtype=torch.float32))
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         return self.model(inputs), orthogonal_loss(self.model)

@@ -12,7 +12,11 @@ from tests.dpr.quick import LINEAR, fit
 
 
 def test_missing_values_count_in_no_score(waves):
-    frame = waves.set_index("date").mask(np.random.default_rng(0).random((400, 2)) < 0.2)
+    missing = np.random.default_rng(0).random((400, 2)) < 0.2
+    missing[359:, 0] &= ~missing[
+        359:, 1
+    ]  # a table that ended in an empty row would be forecast from before it
+    frame = waves.set_index("date").mask(missing)
     forecaster = fit(frame, **LINEAR, epochs=15, learning_rate=1e-2)
     with pytest.warns(UserWarning, match="missing values in the last 24 rows"):
         forecasts = [forecaster.predict(frame[:row]).to_numpy() for row in range(360, 395)]

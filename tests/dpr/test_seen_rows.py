@@ -1,5 +1,7 @@
 """Rows that a model has learned from are never scored as test rows, and no others are refused."""
 
+from itertools import product
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -18,6 +20,8 @@ def draw(kind, seed):
         "cycles": 100 + 20 * np.sin(rows * [0.5, 0.9]) + noise,
         "walks": noise.cumsum(0),
         "counts": generator.poisson(0.7, (1000, 2)).astype(float),
+        # A short cut of these has too few values to be placed without its times.
+        "rare sales": (generator.random((1000, 2)) < 0.08).astype(float),
         "with a weekday": np.hstack([noise[:, :1], rows % 7]),
     }[kind]
     return pd.DataFrame(values, DAYS, ["a", "b"])
@@ -30,10 +34,12 @@ def long(table):
 FORMS = {"dated": lambda table: table, "bare": lambda table: table.reset_index(drop=True), "long": long}
 
 
-@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
-@pytest.mark.parametrize("kind", ["cycles", "walks", "counts", "with a weekday"])
+@pytest.mark.parametrize(
+    ("kind", "form"),
+    [*product(["cycles", "walks", "counts", "with a weekday"], FORMS), ("rare sales", "dated")],
+)
 def test_only_test_rows_that_the_model_has_seen_are_refused(kind, form, tmp_path):
-    table = draw(kind, 0)
+    table, form = draw(kind, 0), FORMS[form]
     fit(form(table[200:700]), **LINEAR).save(tmp_path)  # trains on 200 to 550, and validates to 600
     run = Forecaster.load(tmp_path)
     refused = {
@@ -86,6 +92,26 @@ def test_the_refusal_names_the_times(run, table):
         run.evaluate(table[:600])
 
 
+def test_times_find_an_overlap_of_a_few_rows(table):
+    with pytest.raises(ValueError, match="rows 501 to 505"):
+        fit(table[500:], **LINEAR).evaluate(table[:505])
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        pd.period_range("1950-01", periods=300, freq="M"),
+        pd.date_range("2020", periods=300, freq="h", tz="Asia/Tokyo"),
+        pd.Index(range(1700, 2000), name="year"),
+    ],
+    ids=["periods", "zoned", "years"],
+)
+def test_any_kind_of_time_lines_tables_up(times):
+    table = pd.DataFrame({"a": np.sin(np.arange(300) % 10)}, times)
+    with pytest.raises(ValueError, match="rows 81 to 100"):
+        fit(table, **LINEAR).evaluate(table[53:153])
+
+
 def test_training_rows_are_no_validation_rows_either(run, table):
     with pytest.raises(ValueError, match=r"rows 421 to 480 .* as validation rows"):
         run.evaluate(table[:600], "validation")
@@ -99,19 +125,21 @@ def test_one_series_of_a_long_table_that_is_cut_short_is_found(table):
         run.evaluate(long(table)[:1600])
 
 
-def test_data_that_repeats_exactly_is_refused_only_from_its_own_start():
+def test_data_that_repeats_exactly_is_told_apart_by_its_times():
     table = pd.DataFrame({"a": np.sin(np.arange(1000) % 10)}, DAYS)
     run = fit(table[:500], **LINEAR)
     for honest in (table[:500], table, table[500:800], table[300:600]):
         assert run.evaluate(honest)["windows"] > 0
     with pytest.raises(ValueError, match="rows 241 to 300"):
         run.evaluate(table[:300])
+    with pytest.raises(ValueError, match="rows 161 to 200"):
+        run.evaluate(table[105:305])
 
 
 def test_a_large_table_is_known_by_some_of_its_channels(monkeypatch):
     monkeypatch.setattr("dpr.forecaster.seen._MOST_CELLS", 1000)
     table = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 40)))
     run = fit(table, **LINEAR)
-    assert run.stored()[1]["seen.0"].numel() <= 1000
+    assert run.stored()[1]["seen.0.marks"].numel() <= 1000
     with pytest.raises(ValueError, match="rows 81 to 100"):
         run.evaluate(table[:100])

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -39,6 +40,7 @@ def test_two_processes_train_the_model_that_one_does(waves, tmp_path):
     )
     assert finished.returncode == 0, finished.stderr
     assert (finished.stdout.count("Saved in"), finished.stderr.count("Read 400 rows")) == (1, 1)
+    assert not re.search("find_unused_parameters|leaked", finished.stderr)
 
     assert main([*fit, "--out", str(tmp_path / "one")]) == 0
     one, two = (Forecaster.load(tmp_path / name) for name in ("one", "two"))
