@@ -20,9 +20,8 @@ from statsmodels.tsa.adfvalues import mackinnonp
 from dpr.checks import check_choice, check_counts
 from dpr.data.options import ReadOptions, listed
 from dpr.data.splits import split_rows
-from dpr.data.table import as_table
+from dpr.data.table import Data, as_table
 
-Data: TypeAlias = pd.DataFrame | pd.Series | str | Path
 Summary: TypeAlias = dict[str, Any]  # holds only what JSON can
 
 MEASURES = ("adf_p", "spectral_entropy", "vov")
@@ -57,7 +56,7 @@ def diagnose(
     window: int | None = None,
     **reading: Any,
 ) -> Summary | list[Summary]:
-    """Return `{"adf_p", "spectral_entropy", "vov", ...}` for a DataFrame, a Series or a file.
+    """Return `{"adf_p", "spectral_entropy", "vov", ...}` for a pandas, polars or Arrow table, or a file.
 
     For a list of them, return a list in the same order, in which each also has the paper's rank `"score"`.
 

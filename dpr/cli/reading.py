@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--timezone", "ZONE", "the zone of the times, such as Europe/Paris")
     add("--date-order", "ORDER", "how to read 01/02/03: dmy, mdy or ymd", choices=DATE_ORDERS)
     add("--decimal", "MARK", "the decimal mark: . or ,")
-    add("--separator", "CHAR", "what separates the fields: a character, tab or space", type=_character)
+    add("--separator", "CHAR", "what separates the fields: a character, tab or space")
     add("--encoding", "NAME", "the text encoding, such as cp1251")
     add("--sheet", "NAME", "the sheet of a workbook")
     add("--header", "LINE", "the line of column names, counted from 1; 0 if there is none", type=int)
@@ -43,7 +43,3 @@ def given(args: argparse.Namespace) -> dict[str, Any]:
 def _listed(text: str) -> list[str]:
     """Split at commas. As in a CSV file, a name that holds one goes in double quotes."""
     return [] if text == "none" else [name.strip() for row in csv.reader(text.splitlines()) for name in row]
-
-
-def _character(text: str) -> str:
-    return {"tab": "\t", "\\t": "\t", "space": " "}.get(text, text)

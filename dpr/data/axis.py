@@ -12,22 +12,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from dpr.data import steps
 from dpr.data.options import ReadOptions, counted, spelled
-from dpr.data.steps import (
-    DAY,
-    HOUR,
-    MONDAY,
-    WEEK,
-    Step,
-    commonest,
-    days_of_month,
-    distinct,
-    find_step,
-    keeps_to,
-    months_of,
-    parse_step,
-    phase_of,
-)
+from dpr.data.steps import DAY, HOUR, MONDAY, WEEK, Step, commonest, days_of_month, distinct, months_of
 
 _CLOSED = np.iinfo(np.int64).min
 Events = defaultdict[str, list[np.ndarray]]  # what was done, and to the rows of which times
@@ -40,10 +27,10 @@ class _Even(NamedTuple):
     origin: float
 
     def slots(self, times: np.ndarray) -> np.ndarray:
-        steps = np.floor((times - self.origin) / self.step.size + 0.5).astype(np.int64)
+        slots = np.floor((times - self.origin) / self.step.size + 0.5).astype(np.int64)
         if not self.step.open:
-            return steps
-        week, within = np.divmod(steps, WEEK // int(self.step.size))
+            return slots
+        week, within = np.divmod(slots, WEEK // int(self.step.size))
         rank = np.searchsorted(self.step.open, within)
         return np.where(np.isin(within, self.step.open), week * len(self.step.open) + rank, _CLOSED)
 
@@ -107,10 +94,8 @@ def _monthly(step: Step, times: np.ndarray) -> _Monthly:
         weekday, _ = commonest((times - MONDAY) // DAY % 7)
         that_weekday = "".join("01"[each == weekday] for each in range(7))
         rules += [_Monthly(*start, (each,), "1111100") for each in (31, 1, int(day))]
-        rules += [
-            _Monthly(*start, (1,), that_weekday, (int(day) - 1) // 7),
-            _Monthly(*start, (31,), that_weekday),
-        ]
+        rules.append(_Monthly(*start, (1,), that_weekday, (int(day) - 1) // 7))
+        rules.append(_Monthly(*start, (31,), that_weekday))
     return max(rules, key=lambda rule: np.sum(rule.at(rule.slots(times)) // DAY == times // DAY))
 
 
@@ -120,12 +105,14 @@ def _find_grid(step: Step, times: np.ndarray) -> tuple[Grid, bool]:
         raise ValueError(f"the times run from {times[0]:g} to {times[-1]:g}: too many steps of {step.words}")
     gaps, dated = np.diff(times), step.kind == "clock"
     if step.kind == "month":
-        if keeps_to(gaps, step.duration) or keeps_to(np.diff(months_of(times)), max(1, step.size)):
+        if steps.keeps_to(gaps, step.duration) or steps.keeps_to(
+            np.diff(months_of(times)), max(1, step.size)
+        ):
             return _monthly(step, times), False
         return _Monthly(max(1, int(step.size)), 0, 0, (1, 16) if step.size < 1 else (1,)), True
-    if not keeps_to(gaps, step.size):
+    if not steps.keeps_to(gaps, step.size):
         return _Even(step, MONDAY if dated else 0), True
-    even = _Even(step, MONDAY + phase_of(times, int(step.size)) if dated else times[-1])
+    even = _Even(step, MONDAY + steps.phase_of(times, int(step.size)) if dated else times[-1])
     off = np.abs(((times - even.origin) / step.size + 0.5) % 1 - 0.5)
     if step.open or np.mean(off < (0.3 if dated else 1e-3)) >= 0.9:
         return even, False
@@ -145,9 +132,8 @@ class _Form(NamedTuple):
             return pd.Index(stamps.round(12), name=self.name)
         times = pd.DatetimeIndex(stamps.astype("M8[us]"), name=self.name)
         if self.zone and self.wall:
-            times = times.tz_localize(
-                self.zone, ambiguous=np.ones(len(times), bool), nonexistent="shift_forward"
-            )
+            first = np.ones(len(times), bool)  # of an hour that comes twice
+            times = times.tz_localize(self.zone, ambiguous=first, nonexistent="shift_forward")
         elif self.zone:
             times = times.tz_localize("UTC").tz_convert(self.zone)
         return times.as_unit("ns") if self.unit == "ns" else times
@@ -169,28 +155,26 @@ class Axis:
     def times(self) -> pd.Index:
         return self.form.times(self.stamps)
 
-    def future(self, steps: int) -> pd.Index:
+    def without_last(self, rows: int) -> "Axis":
+        stamps = self.stamps[: max(1, len(self.stamps) - rows)]
+        last = self.grid.slots(stamps[-1:])[0] if self.grid else _CLOSED
+        return Axis(stamps, self.form, self.grid, self.last - rows if last == _CLOSED else last)
+
+    def future(self, rows: int) -> pd.Index:
         if self.grid is None:
             raise ValueError(f"one time does not show the step; give it, as in {spelled('step', '1D')}")
-        return self.form.times(self.grid.at(self.last + np.arange(1, steps + 1)))
-
-
-class Placed(NamedTuple):
-    axes: list[Axis]  # one a series
-    places: np.ndarray  # for each row, its step of its series' axis; -1 if it is left out
-    step: Step | None = None
-    regular: bool = False  # whether the times keep to the step
+        return self.form.times(self.grid.at(self.last + np.arange(1, rows + 1)))
 
 
 def place(
     times: pd.Index | None, values: np.ndarray, series: np.ndarray, options: ReadOptions, notes: list[str]
-) -> Placed:
-    """`series` says to which each row belongs. With the step "rows", they are only sorted."""
+) -> tuple[list[Axis], np.ndarray, Step | None, bool]:
+    """Each of the `series`' axes, each row's step on its own (or -1), the step, and whether it is kept to."""
     groups = np.split(np.argsort(series, kind="stable"), np.cumsum(np.bincount(series))[:-1])
     if times is None:
         form, counts = _Form("step", None, None), _Even(Step("number", 1), 0)
         axes = [Axis(np.arange(len(rows)), form, counts, len(rows) - 1) for rows in groups]
-        return Placed(axes, pd.Series(series).groupby(series).cumcount().to_numpy())
+        return axes, pd.Series(series).groupby(series).cumcount().to_numpy(), None, False
     if isinstance(times, pd.DatetimeIndex):
         form = _Form(times.name, times.unit, times.tz)
         exact, wall = (each.as_unit("us").asi8 for each in (times, times.tz_localize(None)))
@@ -202,49 +186,51 @@ def place(
     if not all(map(np.array_equal, ordered, groups)):
         notes.append("Sorted the rows by time, oldest first.")
     for each, rows in enumerate([] if as_rows else ordered):
-        if (stray := _strays(exact[rows], rows)).any():
+        if dated and len(rows) > 10 and (wall[rows[-11:]] % DAY).nonzero()[0].tolist() == [10]:
+            events["Left out {}, as the others have no time of day."].append(exact[rows[-1:]])
+            ordered[each] = rows = rows[:-1]
+        if (stray := _strays(exact[rows], rows, dated)).any():
             events["Left out {} far from all other times."].append(exact[rows[stray]])
             ordered[each] = rows[~stray]
 
     longest = sorted(ordered, key=len, reverse=True)[:20]
-    step, regular = parse_step(options.step), True
+    step, regular = steps.parse_step(options.step), True
     if step and (step.kind != "number") != dated:
         notes.append(f"The step {options.step} does not apply to these times.")
         step = None
     if step is None:
         if not as_rows:
             _check_repeats(exact, values, longest[0], form)
-        step, regular = find_step([distinct(np.sort(wall[rows])) for rows in longest], dated) or (None, True)
+        shown = [distinct(np.sort(wall[rows])) for rows in longest]
+        step, regular = steps.find_step(shown, dated) or (None, True)
     if step and step.kind == "number" and step.size % 1 == 0 and exact.dtype.kind == "i":
         step = Step("number", int(step.size))
     if step and form.zone and _follows_wall(step, exact[longest[0]], wall[longest[0]]):
         exact, form = wall, form._replace(wall=True)
     if step and not regular and not as_rows:
-        notes.append(
-            f"The times keep to no step, so each row counts as one, of about {step.words}. "
-            f"To average them over equal steps, see {spelled('step', step.option)}."
-        )
+        advice = f"To average them over equal steps, see {spelled('step', step.option)}."
+        notes.append(f"The times keep to no step, so each row counts as one, of about {step.words}. {advice}")
 
     axes, places = [], np.full(len(times), -1)
     for rows in ordered:
         if step is None or as_rows or not regular:
             axis, places[rows] = _as_rows(exact[rows], step, form), np.arange(len(rows))
         else:
-            axis, places[rows] = _on_grid(
-                exact[rows], step, form, events, rows is longest[0] or len(rows) > 30
-            )
+            enough = rows is longest[0] or len(rows) > 30
+            axis, places[rows] = _on_grid(exact[rows], step, form, events, enough)
         axes.append(axis)
     for event, parts in events.items():
         if count := len(stamps := np.concatenate(parts)):
             where = f"{'at' if count == 1 else 'first'} {form.said(stamps[0])}"
             notes.append(event.format(f"{counted(count, 'row')} ({where})"))
-    return Placed(axes, places, step, regular)
+    return axes, places, step, regular
 
 
-def _strays(times: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def _strays(times: np.ndarray, rows: np.ndarray, dated: bool) -> np.ndarray:
     """A few sorted times at either end that lie far from the rest, such as 1970 from a clock not yet set.
 
-    Where the `rows` came in order, a pause is likelier than a slip, unless it lasts for years.
+    Where the `rows` came in order, a pause is likelier than a slip, unless it lasts for years, or
+    only one row follows a pause of a year or 300 steps, the like of which there was none before.
     """
     few, gaps = max(len(times) // 100, min(3, len(times) // 5)), np.diff(times)
     stray = np.zeros(len(times), bool)
@@ -253,6 +239,10 @@ def _strays(times: np.ndarray, rows: np.ndarray) -> np.ndarray:
         far = np.flatnonzero(gaps > max(core / 2, 50 * np.median(gaps[gaps > 0]), pause))
         stray[: far[far < few].max(initial=-1) + 1] = True
         stray[far[far >= len(gaps) - few].min(initial=len(gaps)) + 1 :] = True
+    if len(gaps) > 10 and gaps[-1] > 1.5 * (longest := gaps[:-1].max()) and longest:
+        usual = np.median(gaps[gaps > 0])
+        year = 360 * DAY if dated else 1 if times[0] > 1500 and times[-2] < 2200 else np.inf
+        stray[-1] |= gaps[-1] >= np.clip(year, 10 * usual, 300 * usual)
     return stray
 
 
@@ -261,9 +251,8 @@ def _check_repeats(times: np.ndarray, values: np.ndarray, rows: np.ndarray, form
     at = np.flatnonzero(np.diff(times[rows]) == 0)
     one, other = values[rows[at]], values[rows[at + 1]]
     at = at[((one != other) & ~np.isnan(one - other)).any(axis=1)]
-    if len(at) <= max(1, len(rows) / 10):
-        return
-    if form.unit and len(at) <= len(rows) / 3 and np.ptp(times[rows[at]]) < HOUR:
+    one_hour = form.unit and 0 < len(at) <= len(rows) / 3 and np.ptp(times[rows[at]]) < HOUR
+    if one_hour or len(at) <= max(1, len(rows) / 10):
         return
     raise ValueError(
         f"{counted(len(at), 'row')} repeat a time with other values, first {form.said(times[rows[at[0]]])}. "
@@ -283,7 +272,7 @@ def _follows_wall(step: Step, exact: np.ndarray, wall: np.ndarray) -> bool:
 
 def _as_rows(times: np.ndarray, step: Step | None, form: _Form) -> Axis:
     """The rows stay as they are, and only the future takes a step: the series' own, if it shows one."""
-    step, regular = find_step([distinct(times)], form.unit is not None) or (step, False)
+    step, regular = steps.find_step([distinct(times)], form.unit is not None) or (step, False)
     if step is None:
         return Axis(times, form, None)
     if regular:

@@ -57,6 +57,10 @@ _DAY_REWRITES = {
 _PLAIN = "%Y %m %d,%d %b %Y,%b %d %Y,%Y %b %d,%b %d %y,%Y %m,%m %Y,%b %Y,%Y %b,%G w%V %u,%b %y"
 _ORDERS = {"dmy": "%d %m %Y,%d %m %y,%d %b %y", "mdy": "%m %d %Y,%m %d %y", "ymd": "%y %m %d,%y %b %d"}
 _FIELDS = {"%Y": r"\d{4}", "%G": r"\d{4}", "%b": "[a-z]{3}", "%y": r"\d\d"}  # the others have a digit or two
+_COMPACT = {  # dates without separators, and the range of the numbers that they make
+    **{"%Y%m": (18e4, 22e4), "%y%m%d": (1e5, 1e6), "%G%V%u": (18e4, 22e4), "%Y%j": (19e5, 21e5)},
+    **{"%Y%m%d%H%M%S"[:size]: (18 * 10**size, 22 * 10**size) for size in (6, 8, 10, 12)},
+}
 # One zone for each common rule of daylight saving. Offsets that match one say when they will next change.
 _ZONES = (
     *(f"Europe/{city}" for city in ("London", "Paris", "Athens")),
@@ -92,7 +96,7 @@ def _cut(text: pa.Array) -> tuple[pa.DictionaryArray, pa.DictionaryArray]:
     for space in "\u00a0\u202f":
         text = pc.replace_substring(text, space, " ")
     for pattern, plain in _REWRITES.items():
-        if re.search(pattern, text[0].as_py()):
+        if re.search(pattern, text[len(text) // 2].as_py()):
             text = pc.replace_substring_regex(text, pattern, plain)
     days, clocks = pc.replace_substring_regex(text, _AFTER_DAY, ""), text
     for length in (lengths := pc.utf8_length(days)).unique().to_pylist():
@@ -120,10 +124,8 @@ def _from_distinct(text: pa.Array, options: ReadOptions, notes: list[str]) -> Da
 
 
 def _since_midnight(parts: pd.DataFrame) -> np.ndarray:
-    hour, minute, second = (
-        parts[unit].str.replace(",", ".").replace("", "0").astype("float64[pyarrow]").to_numpy(float)
-        for unit in ("h", "min", "s")
-    )
+    fields = (parts[unit].str.replace(",", ".").replace("", "0") for unit in ("h", "min", "s"))
+    hour, minute, second = (field.astype("float64[pyarrow]").to_numpy(float) for field in fields)
     am, pm = ((parts["half"] == half).to_numpy(bool) for half in ("am", "pm"))
     valid = (hour <= np.where(am | pm, 12, 24)) & (minute < 60) & (second < 61)
     seconds = 3600 * np.where(am | pm, hour % 12 + 12 * pm, hour) + 60 * minute + second
@@ -152,10 +154,8 @@ def _days(written: pd.Index, options: ReadOptions, notes: list[str]) -> tuple[pd
     if len(choice) > 1:
         one, other = (readings[order].astype("M8[D]") for order in choice[:2])
         at = int((one.view(int) != other.view(int)).argmax())
-        raise ValueError(
-            f"the date {written[at]!r} may be {one[at]} or {other[at]}; say which with "
-            + " or ".join(spelled("date_order", order) for order in choice)
-        )
+        flags = " or ".join(spelled("date_order", order) for order in choice)
+        raise ValueError(f"the date {written[at]!r} may be {one[at]} or {other[at]}; say which with {flags}")
     if others and options.date_order != choice[0]:
         notes.append(f"Took the order of dates that gives even steps: {spelled('date_order', choice[0])}.")
     days = pd.DatetimeIndex(readings[choice[0]])
@@ -163,20 +163,18 @@ def _days(written: pd.Index, options: ReadOptions, notes: list[str]) -> tuple[pd
     return days, choice[0]
 
 
+def _in_order(times: np.ndarray) -> bool:
+    return bool((times[1:] >= times[:-1]).all() or (times[1:] <= times[:-1]).all())
+
+
 def _check_not_swapped(days: pd.DatetimeIndex, written: pd.Index) -> None:
     """A spreadsheet set to another country swaps day and month where it can, and leaves the other dates."""
-    swapped = pd.to_datetime(
-        pd.DataFrame({"year": days.year, "month": days.day, "day": days.month}), errors="coerce"
-    )
-    mended = pd.Index(swapped.fillna(pd.Series(days)))
-    ordered = [
-        each.is_monotonic_increasing or each.is_monotonic_decreasing
-        for each in (days.dropna(), mended.dropna())
-    ]
-    if ordered == [False, True] and len(days) > 12:
+    swapped = pd.DataFrame({"year": days.year, "month": days.day, "day": days.month})
+    mended = pd.Index(pd.to_datetime(swapped, errors="coerce").fillna(pd.Series(days)))
+    if len(days) > 12 and _in_order(mended.dropna().to_numpy()) and not _in_order(days.dropna().to_numpy()):
+        some = f"in some, such as {written[(days != mended) & days.notna()][0]!r}"
         raise ValueError(
-            f"the dates are in order only if day and month are swapped in some, such as "
-            f"{written[(days != mended) & days.notna()][0]!r}; write them all in one way"
+            f"the dates are in order only if day and month are swapped {some}; write all one way"
         )
 
 
@@ -204,7 +202,7 @@ def _likeliest(readings: dict[str, np.ndarray], example: str, options: ReadOptio
         # A run's step outranks its order, which a file from elsewhere need not share.
         lambda order: step and 0.7 < np.median(gaps[order]) / max(step.duration, DAY) < 1.5,
         lambda order: order == options.date_order,
-        lambda order: (np.diff(days[order]) >= 0).all() or (np.diff(days[order]) <= 0).all(),
+        lambda order: _in_order(days[order]),
         lambda order: 2 * evenness[order] > max(evenness.values()),
         lambda order: order != "ymd" or not re.search("[.a-z]", example),  # 24.01.31 is not written
     ]
@@ -218,13 +216,10 @@ def from_numbers(numbers: np.ndarray, serial: bool) -> pd.DatetimeIndex | None:
     """Read 20240131, 202401, Unix times and, if `serial`, a spreadsheet's days. None for other numbers."""
     low, high = np.nanmin(numbers), np.nanmax(numbers)
     known = ~np.isnan(numbers)
-    for form in ("%Y%m", "%Y%m%d", "%Y%m%d%H", "%Y%m%d%H%M", "%Y%m%d%H%M%S"):
-        scale = 10 ** (len(form) - 2)
-        if 1800 * scale <= low and high < 2200 * scale and not (numbers[known] % 1).any():
+    for form, (least, most) in _COMPACT.items():
+        if least <= low and high < most and not (numbers[known] % 1).any():
             digits = pd.Index(np.where(known, numbers, 0).astype(np.int64)).astype(str)
-            times = pd.to_datetime(digits, format=form, errors="coerce")
-            if form == "%Y%m" and np.sum(times.notna()) < 0.9 * known.sum():  # weeks, then
-                times = pd.to_datetime(digits + "1", format="%G%V%u", errors="coerce")
+            times = pd.to_datetime(digits + "1" if "%u" in form else digits, format=form, errors="coerce")
             if np.sum(times.notna()) >= 0.9 * known.sum():
                 return times
     for per_second in (1, 1e3, 1e6, 1e9):  # from 1979 to 2096

@@ -3,11 +3,16 @@
 import csv
 import io
 import os
+import re
 import zipfile
 from dataclasses import replace
+from itertools import product
 from pathlib import Path, PurePosixPath
+from string import ascii_uppercase
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
 from xopen import xopen
 
 from dpr.data.layout import read_text
@@ -15,15 +20,16 @@ from dpr.data.options import ReadOptions, check_cells, listed, reading, spelled
 
 MAX_BYTES = 2 << 30  # after decompression; three times UCI's whole Electricity file
 _ZIP, _XLS = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
-# A few letters among thousands of digits are too little to tell one legacy code page from another,
-# so the first of these that fits is taken.
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "cp1252"]
+_PARQUET = re.compile(rb"PAR1[^\r\n]*(?:[\0\x15]|\Z)")  # and not a line of text that starts so
+_NOT_BZIP2 = re.compile(rb"BZh(?![1-9](?:1AY&SY|\x17))")
+_ADDRESS = re.compile(rb'(?<= r=")([A-Z]{0,3})(\d+)')  # of a row or a cell, in a sheet's XML
 
 
 def read_file(path: str | Path, options: ReadOptions, notes: list[str]) -> tuple[pd.DataFrame, ReadOptions]:
     """The cells under their column names, and the options with the separator and decimal mark found."""
     data = _load(path)
-    if data.startswith(b"PAR1"):
+    if _PARQUET.match(data):
         return _parquet(path, data), options
     if data.startswith((_ZIP, _XLS)):
         data, options = _sheet(path, data, options.sheet, notes), replace(options, separator=",")
@@ -46,7 +52,8 @@ def _load(path: str | Path) -> bytes:
     data = io.BytesIO()
     with file, open(file.fileno(), "rb", closefd=False) as nameless:  # xopen too would go by a name
         _check_bytes(path, os.fstat(file.fileno()).st_size)
-        with reading(path, "compressed file"), xopen(nameless, "rb", threads=0) as stream:
+        with reading(path, "compressed file"):
+            stream = nameless if _NOT_BZIP2.match(nameless.peek()) else xopen(nameless, "rb", threads=0)
             while data.tell() <= MAX_BYTES and data.write(stream.read(1 << 22)):
                 pass
     _check_bytes(path, data.tell())
@@ -61,7 +68,7 @@ def _unzipped(path: str | Path, data: bytes) -> bytes:
         archive = zipfile.ZipFile(io.BytesIO(data))
     _check_bytes(path, sum(member.file_size for member in archive.infolist()))
     if {"[Content_Types].xml", "content.xml"} & set(archive.namelist()):
-        return data
+        return _compacted(path, data, archive) if "xl/workbook.xml" in archive.namelist() else data
     # Folders are listed too, and macOS adds hidden files.
     names = [each.filename for each in archive.infolist() if not each.is_dir()]
     if len(names := [name for name in names if not PurePosixPath(name).name.startswith(".")]) != 1:
@@ -70,14 +77,45 @@ def _unzipped(path: str | Path, data: bytes) -> bytes:
         return archive.read(names[0])
 
 
+def _compacted(path: str | Path, data: bytes, archive: zipfile.ZipFile) -> bytes:
+    """calamine allocates every cell up to the last, so the gaps of a nearly empty sheet are narrowed."""
+    letters = ["".join(each).encode() for size in range(4) for each in product(ascii_uppercase, repeat=size)]
+    numbers, sheets = {name: number for number, name in enumerate(letters)}, {}
+    with reading(path, "workbook"), zipfile.ZipFile(packed := io.BytesIO(), "w") as copy:
+        for member in (each for each in archive.infolist() if each.filename.startswith("xl/worksheets/")):
+            last = re.search(rb'dimension ref="\w+:([A-Z]+)(\d+)', archive.open(member).read(4096))
+            if last and numbers[last[1]] * int(last[2]) < member.file_size:
+                continue
+            parts = _ADDRESS.split(archive.read(member))
+            columns, rows = [numbers[each] for each in parts[1::3]], list(map(int, parts[2::3]))
+            if rows and max(columns) * max(rows) > member.file_size + 1_000_000:
+                parts[1::3] = [letters[each] for each in _narrowed(columns)]
+                parts[2::3] = [b"%d" % each for each in _narrowed(rows)]
+                sheets[member.filename] = b"".join(parts)
+        for name in archive.namelist() if sheets else ():
+            copy.writestr(name, sheets.get(name) or archive.read(name))
+    return packed.getvalue() if sheets else data
+
+
+def _narrowed(positions: list[int]) -> np.ndarray:
+    used, which = np.unique(positions, return_inverse=True)
+    return np.diff(used, prepend=0).clip(max=20).cumsum()[which]
+
+
+def from_arrow(table: object) -> pd.DataFrame:
+    """Anything that offers Arrow's stream interface, as the tables of pyarrow and polars do."""
+    pa.array(pd.PeriodIndex([], freq="D").array)  # only this makes pandas teach Arrow its periods
+    return pa.RecordBatchReader.from_stream(table).read_all().to_pandas(date_as_object=False)
+
+
 def _parquet(path: str | Path, data: bytes) -> pd.DataFrame:
-    from pyarrow import BufferReader, parquet
+    from pyarrow import parquet
 
     with reading(path, "Parquet file"):
-        file = parquet.ParquetFile(BufferReader(data))
+        file = parquet.ParquetFile(pa.BufferReader(data))
     check_cells(file.metadata.num_rows, file.metadata.num_columns)
     with reading(path, "Parquet file"):
-        return file.read().to_pandas(date_as_object=False)
+        return from_arrow(file.read())
 
 
 def _sheet(path: str | Path, data: bytes, name: str | None, notes: list[str]) -> bytes:
@@ -114,10 +152,11 @@ def _utf8(path: str | Path, data: bytes, encoding: str | None, notes: list[str])
     if encoding is None and not data.isascii():
         from charset_normalizer import from_bytes
 
-        matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=10, preemptive_behaviour=False)
-        if not matches:
+        # Scores garble short names. From one sample of one character there is none, so the first to fit wins.
+        found = from_bytes(data, 1, 1, threshold=10, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
+        if (match := found.best()) is None:
             raise ValueError(f"{path} is not UTF-8, UTF-16 or Western European text; {advice}")
-        if (encoding := min((match.encoding for match in matches), key=_ENCODINGS.index)) == "cp1252":
+        if (encoding := match.encoding) == "cp1252":
             notes.append(f"Read the text as cp1252; if names look wrong, see {option}.")
     if encoding:
         with reading(path, f"text in {encoding}"):

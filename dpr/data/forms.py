@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from functools import reduce
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -11,7 +12,7 @@ from pandas.api.types import is_hashable, is_string_dtype
 from dpr.data.dates import is_date
 from dpr.data.options import ReadOptions, listed, require, spelled
 from dpr.data.steps import distinct
-from dpr.data.times import AXIS_NAME, DATE_NAME, holds_dates
+from dpr.data.times import AXIS_NAME, DATE_NAME, holds_dates, numbers_a_calendar
 
 _ID_NAME = re.compile(r"(?i)(?:.*[ _])?id|series|item|store|sku|symbol|ticker|station|sensor|variable")
 _SERIES_NAME = re.compile(r"(?i)(?:unique|series|item)_id|series")
@@ -27,10 +28,16 @@ def flattened(frame: pd.DataFrame, options: ReadOptions, notes: list[str]) -> pd
         frame = frame.set_axis(["/".join(map(str, label)).strip("/") for label in frame.columns], axis=1)
     index, name = frame.index, str(frame.index.name)
     has_role = name in (*(options.time or ()), *(options.id or ())) or any(r.fullmatch(name) for r in _ROLES)
-    if index.nlevels > 1 or index.dtype.kind not in "iuf" or has_role:
+    numeric = index.nlevels == 1 and index.dtype.kind in "iuf"
+    if numeric and options.time is None and numbers_a_calendar(index.to_series()):  # or a slice's row numbers
+        has_role |= not any(AXIS_NAME.fullmatch(str(key)) or holds_dates(each) for key, each in frame.items())
+    if has_role or not numeric:
         levels = index.to_frame(index=False).set_axis([name or "" for name in index.names], axis=1)
         rest = frame.loc[:, [label not in levels.columns for label in frame.columns]]  # keep a repeat once
         frame = pd.concat([levels, rest.reset_index(drop=True)], axis=1)
+    if frame.iloc[:, -1].dtype.kind in "OU" and (again := frame.iloc[:, -1].isin(frame.columns[-1:])).any():
+        named = frame[again].astype(str) == frame.columns.astype(str)  # files that were joined, with headers
+        frame = frame[~again] if (named | frame[again].isna()).all(axis=None) else frame
     if options.time == ():
         return frame
 
@@ -39,8 +46,7 @@ def flattened(frame: pd.DataFrame, options: ReadOptions, notes: list[str]) -> pd
     if months == "janfebmaraprmayjunjulaugsepoctnovdec" and labels[0] in ("year", ""):
         notes.append("Read the columns January to December as one monthly series.")
         stacked = frame.iloc[:, :13].set_axis(["year", *range(1, 13)], axis=1).melt("year", var_name="month")
-        stacked = stacked.sort_values(["year", "month"], ignore_index=True)
-        return stacked.loc[: stacked["value"].last_valid_index()]  # the rest of this year is still to come
+        return stacked.sort_values(["year", "month"], ignore_index=True)
 
     across = np.array([is_date(label) or bool(re.fullmatch(r"(18|19|20)\d\d", label)) for label in labels])
     if across.sum() < 8 or across.mean() < 0.6:
@@ -98,9 +104,8 @@ def _ids_of_shared_times(frame: pd.DataFrame, times: pd.Index, names: list[str])
     most = 2 * np.bincount(moments).max()  # far more series than share any one time would be values
 
     def repeats(keys: list[str]) -> int:
-        if not keys:
-            return shared
-        return len(frame) - len(distinct(np.sort(_series(codes[key] for key in keys) * len(frame) + moments)))
+        pairs = _series(codes[key] for key in keys) * len(frame) + moments if keys else None
+        return shared if pairs is None else len(frame) - len(distinct(np.sort(pairs)))
 
     def rank(name: str) -> int:
         return 0 if _ID_NAME.fullmatch(name) else 1 if frame[name].dtype.kind not in "biuf" else 2
@@ -146,10 +151,9 @@ def check_spellings(keys: pd.DataFrame, series: np.ndarray, times: pd.Index) -> 
     if (twins := np.bincount(alike)[alike] > 1).any():
         rows = pd.DataFrame({"name": alike[series], "time": times})[twins[series]]
         if (apart := twins & ~np.isin(alike, rows["name"][rows.duplicated()])).any():
-            raise ValueError(
-                f"the series {listed(names[alike == alike[apart][0]].tolist())} are named nearly alike, and "
-                f"share no time. If they are one, spell it one way; if not, give {spelled('id', *keys)}"
-            )
+            found = f"the series {listed(names[alike == alike[apart][0]].tolist())} are named nearly alike"
+            advice = f"If they are one, spell it one way; if not, give {spelled('id', *keys)}"
+            raise ValueError(f"{found}, and share no time. {advice}")
 
 
 def _series_names(keys: pd.DataFrame) -> list[str]:
@@ -158,9 +162,7 @@ def _series_names(keys: pd.DataFrame) -> list[str]:
 
 def channel_names(keys: pd.DataFrame, columns: Sequence[str]) -> pd.Index:
     series = _series_names(keys)
-    names = pd.Index(
-        series if len(columns) == 1 else [f"{each}/{name}" for each in series for name in columns]
-    )
+    names = pd.Index(series if len(columns) == 1 else map("/".join, product(series, columns)))
     if names.has_duplicates:
         raise ValueError(f"more than one series is named {names[names.duplicated()][0]!r}")
     return names

@@ -10,23 +10,27 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dpr.data.options import ReadOptions, spelled
+from dpr.data.options import ReadOptions, counted, spelled
 
+_SIGNS = "- -- --- ---- \u2013 \u2014 . .. ... : ? * ** *** **** *****"
 _WORDS = "na n/a n.a. nan -nan <na> nat null none missing #n/a #na #div/0! #value! #ref! #num! #name? #null!"
-_MARKERS = {"", "-", "--", "\u2013", "\u2014", ".", "..", "...", "?", *_WORDS.split()}
+_MARKERS = {"", *_SIGNS.split(), *_WORDS.split()}
 MARKERS = ["", "NA", "NaN", "nan", "N/A", "null"]  # the usual spellings, for the CSV parser's fast path
 
 _GROUPED = "[1-9][0-9]{0,2}(?:_[0-9]{2,3})*_[0-9]{3}"  # with _ between thousands, or India's lakhs
 _UNGROUPED = "(?:[0-9]+(?:@[0-9]*)?|@[0-9]+)(?:[eE][-+]?[0-9]+)?"  # with @ as the decimal mark
 _THOUSANDS = {".": ", '", ",": ". '"}  # what may go with each decimal mark
 _WITH_MARK = {
-    mark: "[-+]?(?:{}|(?:{})(?:@[0-9]*)?)".format(
-        _UNGROUPED, "|".join(_GROUPED.replace("_", f"[{each}]") for each in thousands)
-    ).replace("@", f"[{mark}]")
+    mark: f"[-+]?(?:{_UNGROUPED}|(?:{grouped})(?:@[0-9]*)?)".replace("@", f"[{mark}]")
     for mark, thousands in _THOUSANDS.items()
+    for grouped in ["|".join(_GROUPED.replace("_", f"[{each}]") for each in thousands)]
 }
 _NUMBER = re.compile("|".join([*_WITH_MARK.values(), "(?i:[-+]?inf(?:inity)?)"]))
+_LIMITS = (r"^[<≤]", r"^[<≤>≥]=? ?([\d.,])")  # a value below what can be measured; any beyond it
+_FLAG = r"([\d%-])(?: ?[*#†‡]+| [EePpRr]| ?[(\[][A-Za-z][)\]])$"  # estimated, provisional, revised
 _RESPELLINGS = {
+    _LIMITS[1]: r"\1",
+    _FLAG: r"\1",
     r"\s*(?:(?:US|[ACR])?[$€£¥₹₩₽₺%]|USD|EUR|GBP|CHF|kr|zł)\s*": "",
     "\u2212": "-",
     "\u2019": "'",
@@ -54,18 +58,18 @@ def is_number(cell: str) -> bool:
 def decimal_mark(rows: list[list[str]], options: ReadOptions) -> str | None:
     """The mark that these cells prove, or else the given one."""
     cells = pa.array([cell for row in rows for cell in row], pa.large_string())
-    numbers, kinds = (each.reshape(len(rows), -1) for each in _parse(cells, ()))
+    numbers, kinds = (each.reshape(len(rows), -1) for each in _parse(cells, ())[:2])
     return _mark(numbers, kinds, options)
 
 
 def loosely(column: pd.Series) -> np.ndarray:
     """A column's numbers, and NaN for whatever else it holds."""
-    frame = column.to_frame()
-    return _settled(frame, *_parse_frame(frame, ()), ReadOptions(), [])[:, 0]
+    numbers, kinds, _ = _parse_frame(frame := column.to_frame(), ())
+    return _settled(frame, numbers, kinds, ReadOptions(), [])[:, 0]
 
 
 def to_numbers(
-    frame: pd.DataFrame, times: pd.Index | None, options: ReadOptions, notes: list[str]
+    frame: pd.DataFrame, times: pd.Index | None, series: np.ndarray, options: ReadOptions, notes: list[str]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the values, and which columns are text instead."""
     real = np.array([dtype.kind in "biuf" for dtype in frame.dtypes], bool)
@@ -74,10 +78,13 @@ def to_numbers(
         values = frame.to_numpy(np.float64, copy=True, na_value=np.nan)
     else:
         written, values = frame.loc[:, ~real], np.empty(frame.shape, order="F")
-        numbers, kinds = _parse_frame(written, options.missing or ())
-        text[~real] = [_is_text(column, times) for column in kinds.T]
+        numbers, kinds, bounded = _parse_frame(written, options.missing or ())
+        text[~real] = [_is_text(column, times, series) for column in kinds.T]
         kinds[:, text[~real]] = _NOTHING
         _refuse(written, kinds == _WORD)
+        if (bounded := bounded & (kinds != _NOTHING)).any():
+            found, count = _first(written, bounded)[0], counted(bounded.sum(), "value")
+            notes.append(f"Took half the limit after '<', and the limit after '>', for {count}; {found}.")
         values[:, ~real] = _settled(written, numbers, kinds, options, notes)
         values[:, real] = frame.loc[:, real].to_numpy(np.float64, na_value=np.nan)
     for marker in options.missing or ():
@@ -87,23 +94,25 @@ def to_numbers(
     return values, text
 
 
-def _is_text(kinds: np.ndarray, times: pd.Index | None) -> bool:
-    """Mostly words, and so from its start: what a series holds later, in test rows, must not remove it."""
-    words, numbers = kinds == _WORD, kinds > _WORD
-    if words.sum() <= numbers.sum():
-        return False
-    rows = np.flatnonzero(kinds)
-    oldest = rows if times is None or not numbers.any() else rows[times[rows].argsort(kind="stable")]
-    return bool(words[oldest[:20]].mean() > 0.5)
+def _is_text(kinds: np.ndarray, times: pd.Index | None, series: np.ndarray) -> bool:
+    """Mostly words, both in its oldest cells and in the first two thirds, which hold no test row."""
+    words = kinds == _WORD
+    if not words.any() or not (kinds > _WORD).any():
+        return bool(words.any())
+    when = pd.Series(series).groupby(series).cumcount() if times is None else pd.Series(times)
+    age = (when.groupby(series).transform("max") - when).to_numpy().astype(float)  # all series end together
+    rows = np.flatnonzero(kinds)[np.argsort(-age[kinds > 0], kind="stable")]
+    early = rows[: max(1, np.sum(age[rows] >= max(age.max() / 3, np.quantile(age, 1 / 3))))]
+    return all(each.all() or 2 * each.sum() > len(each) + 1 for each in (words[early[:20]], words[early]))
 
 
-def _parse_frame(frame: pd.DataFrame, missing: tuple[str, ...]) -> tuple[np.ndarray, np.ndarray]:
+def _parse_frame(frame: pd.DataFrame, missing: tuple[str, ...]) -> list[np.ndarray]:
     cells = pa.concat_tables(pa.table([_written(column)], ["cell"]) for _, column in frame.items())["cell"]
-    numbers, kinds = np.empty(len(cells)), np.empty(len(cells), np.uint8)
+    numbers, kinds, bounded = (np.empty(len(cells), dtype) for dtype in (float, np.uint8, bool))
     for start in range(0, len(cells), _BATCH):
         batch = slice(start, start + _BATCH)
-        numbers[batch], kinds[batch] = _parse(cells[batch].combine_chunks(), missing)
-    return numbers.reshape(frame.shape, order="F"), kinds.reshape(frame.shape, order="F")
+        numbers[batch], kinds[batch], bounded[batch] = _parse(cells[batch].combine_chunks(), missing)
+    return [each.reshape(frame.shape, order="F") for each in (numbers, kinds, bounded)]
 
 
 def _written(column: pd.Series) -> pa.Array:
@@ -115,21 +124,23 @@ def _written(column: pd.Series) -> pa.Array:
     return pa.array(words, pa.large_string()).take(pa.array(codes, mask=codes < 0))
 
 
-def _parse(cells: pa.Array, missing: tuple[str, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """Each cell's number and kind. A mark that fits either way is taken for the decimal one."""
+def _parse(cells: pa.Array, missing: tuple[str, ...]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each cell's number and kind, and whether it is only a limit. A mark in doubt is read as decimal."""
     cells = pc.utf8_trim_whitespace(cells).fill_null("")
     if missing:
         cells = pc.if_else(pc.is_in(cells, pa.array(missing)), "", cells)
-    numbers, kinds = _parse_bare(cells)
+    (numbers, kinds), bounded = _parse_bare(cells), np.zeros(len(cells), bool)
     if (odd := kinds == _WORD).any():
         encoded = pc.filter(cells, odd).dictionary_encode()
         bare, codes = pc.utf8_normalize(encoded.dictionary, "NFKC"), encoded.indices.to_numpy()
+        below, bounded[odd] = (np.asarray(pc.match_substring_regex(bare, p))[codes] for p in _LIMITS)
         for pattern, plain in _RESPELLINGS.items():
             bare = pc.replace_substring_regex(bare, pattern, plain)
         numbers[odd], kinds[odd] = (each[codes] for each in _parse_bare(bare))
+        numbers[np.flatnonzero(odd)[below]] /= 2
         absent = np.asarray(pc.is_in(pc.utf8_lower(bare), pa.array(_MARKERS)))  # also the accountant's "$ -"
         kinds[np.flatnonzero(odd)[absent[codes]]] = _NOTHING
-    return numbers, kinds
+    return numbers, kinds, bounded
 
 
 def _parse_bare(cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:
@@ -149,9 +160,8 @@ def _parse_bare(cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 def _mark(numbers: np.ndarray, kinds: np.ndarray, options: ReadOptions) -> str | None:
     """Each distinct number has a vote. Most must agree to overrule a given mark."""
     voters, sides = (each[:: each.size // 2_000_000 + 1] for each in (numbers, kinds))
-    point, comma, either = (
-        len(np.unique(voters[side])) for side in (sides == _POINT, sides == _COMMA, sides >= _EITHER_POINT)
-    )
+    groups = sides == _POINT, sides == _COMMA, sides >= _EITHER_POINT
+    point, comma, either = (len(np.unique(voters[group])) for group in groups)
     if max(point, comma) > max(10 * min(point, comma), either if options.decimal else 0):
         return "." if point > comma else ","
     if options.decimal or options.separator == ",":
@@ -169,34 +179,31 @@ def _settled(
     """`numbers`, with 1.234 and 1,234 as the other cells show them to be meant."""
     if not (either := kinds >= _EITHER_POINT).any():
         return numbers
-    row, column = _first(either)
-    found = f"column {frame.columns[column]!r} holds {frame.iat[row, column]!r}"
-    written = "," if kinds[row, column] == _EITHER_COMMA else "."
+    found, cell = _first(frame, either)
+    written = "," if "," in cell else "."
     # Without proof, 1,234.5 is the rule between commas. Between semicolons nothing is.
     usual = {",": ".,", ";": ""}.get(options.separator or ",", ".")
     if not (mark := _mark(numbers, kinds, options) or (written in usual and ".")):
-        raise ValueError(
-            f"{found} in row {frame.index[row] + 1}, where {written!r} may mark decimals or thousands; "
-            f"name the decimal mark with {spelled('decimal', '.')} or {spelled('decimal', ',')}"
-        )
+        advice = f"name the decimal mark with {spelled('decimal', '.')} or {spelled('decimal', ',')}"
+        raise ValueError(f"{found}, where {written!r} may mark decimals or thousands; {advice}")
     if written != mark and not options.decimal:
         notes.append(f"Took {written!r} to mark thousands ({found}); see {spelled('decimal', written)}.")
     grouped = kinds == (_EITHER_COMMA if mark == "." else _EITHER_POINT)
-    numbers[grouped] = np.round(1000 * numbers[grouped])
+    numbers[grouped] = np.round(1000 * numbers[grouped], 1)
     return numbers
 
 
-def _first(chosen: np.ndarray) -> tuple[int, int]:
+def _first(frame: pd.DataFrame, chosen: np.ndarray) -> tuple[str, str]:
+    """Where the first chosen cell is, in words, and its text."""
     row = int(chosen.any(axis=1).argmax())
-    return row, int(chosen[row].argmax())
+    column = int(chosen[row].argmax())
+    cell = str(frame.iat[row, column]).strip()[:40]
+    return f"column {frame.columns[column]!r} holds {cell!r} in row {frame.index[row] + 1}", cell
 
 
 def _refuse(frame: pd.DataFrame, bad: np.ndarray) -> None:
     if bad.any():
-        row, column = _first(bad)
-        cell = str(frame.iat[row, column]).strip()[:40]
-        raise ValueError(
-            f"column {frame.columns[column]!r} holds {cell!r} in row {frame.index[row] + 1}, but should hold "
-            f"finite numbers. If that stands for a missing value, give {spelled('missing', cell)}; to do "
-            f"without the column, name the others with {spelled('columns', 'A', 'B')}"
-        )
+        found, cell = _first(frame, bad)
+        missing = f"If that stands for a missing value, give {spelled('missing', cell)}"
+        without = f"to do without the column, name the others with {spelled('columns', 'A', 'B')}"
+        raise ValueError(f"{found}, but should hold finite numbers. {missing}; {without}")

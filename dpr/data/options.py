@@ -10,6 +10,7 @@ from dpr.checks import check_choice, check_counts
 
 DATE_ORDERS = ("dmy", "mdy", "ymd")
 MAX_CELLS = 250_000_000  # 2 GB in float64, and 16 times the Traffic benchmark
+_SEPARATORS: dict[str | None, str] = {"tab": "\t", "\\t": "\t", "space": " "}
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class ReadOptions:
         for name in ("step", "timezone", "sheet"):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, str(value))
+        object.__setattr__(self, "separator", _SEPARATORS.get(self.separator, self.separator))
         check_choice((None, *DATE_ORDERS), date_order=self.date_order)
         check_choice((None, ".", ","), decimal=self.decimal)
         check_counts(0, header=0 if self.header is None else self.header)
@@ -65,9 +67,7 @@ def counted(count: float, noun: str) -> str:
 
 def check_cells(rows: int, columns: int) -> None:
     if rows * columns > MAX_CELLS:
-        raise ValueError(
-            f"the table has {rows:,} rows of {columns:,} columns, past the limit of {MAX_CELLS:,} cells"
-        )
+        raise ValueError(f"{rows:,} rows of {columns:,} columns are past the limit of {MAX_CELLS:,} cells")
 
 
 def require(columns: Sequence[str], names: Sequence[str]) -> list[str]:

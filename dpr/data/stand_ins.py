@@ -1,28 +1,18 @@
 """Numbers that stand for a missing value, such as -9999."""
 
-from collections.abc import Sequence
 from itertools import product
 
 import numpy as np
 
-from dpr.data.options import counted, listed, spelled
+from dpr.data.options import ReadOptions, counted, listed, spelled
 
-_NINES = sorted(  # -99, 999.9, -9999 and so on, also as float32 saves them
-    {
-        float(kind(value))
-        for sign, digits, decimals in product((1, -1), range(2, 8), range(3))
-        if not -99 < (value := sign * (10**digits - 1) / 10**decimals) <= 999
-        for kind in (float, np.float32)
-    }
-)
+# -99, 999.9, -9999 and so on, also as float32 saves them
+_ALL = [sign * (10**size - 1) / scale for sign, size, scale in product((1, -1), range(2, 8), (1, 10, 100))]
+_NINES = sorted({float(kind(each)) for each in _ALL for kind in (float, np.float32) if not -99 < each <= 999})
 
 
 def clear_stand_ins(
-    values: np.ndarray,
-    places: np.ndarray,
-    names: Sequence[str],
-    given: tuple[str, ...] | None,
-    notes: list[str],
+    values: np.ndarray, places: np.ndarray, names: list[str], options: ReadOptions, notes: list[str]
 ) -> list[str]:
     """Blank each -9999 or the like that lies apart from its column's values. `places` order the rows in time.
 
@@ -30,7 +20,7 @@ def clear_stand_ins(
     before it. Return those that are safe to blank in every column of a later file. Any other negative whole
     number that recurs, and lies apart, is the user's to judge.
     """
-    if given == ():
+    if options.missing == ():
         return []
     lowest, highest = np.fmin.reduce(values), np.fmax.reduce(values, axis=None)
     possible = [value for value in _NINES if np.fmin.reduce(lowest) <= value <= highest]
@@ -48,14 +38,13 @@ def clear_stand_ins(
             if all(_lies_apart(value, column, 0) for column in values.T):
                 safe.append(word)
     lowest = np.fmin.reduce(values) if nines else lowest
-    for column in np.flatnonzero((lowest < 0) & (lowest % 1 == 0) & (given is None)).tolist():
+    for column in np.flatnonzero((lowest < 0) & (lowest % 1 == 0) & (options.missing is None)).tolist():
         hits, word = values[:, column] == lowest[column], f"{lowest[column]:.12g}"
         if hits.sum() >= 3 and _lies_apart(lowest[column], rest := values[~hits, column], 10):
-            raise ValueError(
-                f"column {names[column]!r} holds {word} in {counted(hits.sum(), 'row')}, apart from its "
-                f"other values ({np.nanmin(rest):g} to {np.nanmax(rest):g}). If that stands for a missing "
-                f"value, give {spelled('missing', word)}; if it is real, {spelled('missing')}"
-            )
+            found = f"column {names[column]!r} holds {word} in {counted(hits.sum(), 'row')}"
+            others = f"apart from its other values ({np.nanmin(rest):g} to {np.nanmax(rest):g})"
+            advice = f"give {spelled('missing', word)}; if it is real, {spelled('missing')}"
+            raise ValueError(f"{found}, {others}. If that stands for a missing value, {advice}")
     return safe
 
 

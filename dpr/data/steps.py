@@ -89,9 +89,8 @@ def parse_step(text: str | None) -> Step | None:
     aliases = {"d": "D", "w": "W", "H": "h", "MS": "M", "ME": "M"}
     span, day = r"\d\d:\d\d-\d\d:\d\d", f"(?:{'|'.join(_DAYS)})"
     days = rf" ({day})(?:-({day}))?((?: {span})*)"
-    match = re.fullmatch(
-        rf"(\d{{1,15}}(?:\.\d+)?(?:e-\d+)?)?([a-zA-Z]*)((?:{days})*)", re.sub("^1?B$", "1D Mon-Fri", text)
-    )
+    shape = rf"(\d{{1,15}}(?:\.\d+)?(?:e-\d+)?)?([a-zA-Z]*)((?:{days})*)"
+    match = re.fullmatch(shape, re.sub("^1?B$", "1D Mon-Fri", text))
     count, unit = (float(match[1] or 1), aliases.get(match[2], match[2])) if match and text else (0, "")
     if match and count and not match[3]:
         if not unit:
@@ -104,9 +103,8 @@ def parse_step(text: str | None) -> Step | None:
         if _fits_a_day(size):
             week = np.zeros((7, DAY // size), bool)
             for first, last, spans in re.findall(days, match[3]):
-                edges = [
-                    (int(h) * HOUR + int(m) * MINUTE) // size for h, m in re.findall(r"(\d+):(\d+)", spans)
-                ]
+                clocks = re.findall(r"(\d+):(\d+)", spans)
+                edges = [(int(hour) * HOUR + int(minute) * MINUTE) // size for hour, minute in clocks]
                 for start, stop in zip(edges[::2] or [0], edges[1::2] or [DAY // size], strict=True):
                     week[_DAYS.index(first) : _DAYS.index(last or first) + 1, start:stop] = True
             if week.any():
@@ -161,9 +159,8 @@ def find_step(series: list[np.ndarray], dated: bool) -> tuple[Step, bool] | None
         sizes = [size for size in sizes if size % unit == 0 and (size > 4 * unit or share >= 0.75)] + [unit]
     for size in sizes:
         if keeps_to(gaps, size) and middle <= 4 * size:
-            return (
-                Step("clock", size, _open_steps(series, int(size))) if dated else Step("number", size)
-            ), True
+            step = Step("clock", size, _open_steps(series, int(size))) if dated else Step("number", size)
+            return step, True
     typical = gaps[gaps <= 10 * np.quantile(gaps, 0.9)].mean()
     size = _rounded(typical) if dated else float(f"{typical:.2g}")
     if gaps.dtype.kind == "i" and (unit >= DAY or not dated):
@@ -229,11 +226,8 @@ def _open_steps(series: list[np.ndarray], size: int) -> tuple[int, ...]:
         return (due >= least * len(series)) & unlikely & (seen < 0.1 * filled * due)
 
     days = seen.sum(axis=1), due.sum(axis=1)
-    closed = (
-        shut(seen, due, 3)
-        | shut(seen.sum(axis=0), due.sum(axis=0), 2.5)
-        | shut(*days, 2 * count / 7)[:, None]
-    )
+    nights, whole_days = shut(seen.sum(axis=0), due.sum(axis=0), 2.5), shut(*days, 2 * count / 7)
+    closed = shut(seen, due, 3) | nights | whole_days[:, None]
     # One empty weekend is enough, unless it is part of a longer pause.
     if np.count_nonzero(days[0]) >= 4 and not days[0][5:].any() and (days[1][5:] >= count / 7).all():
         closed[5:] = True

@@ -5,22 +5,31 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import compress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
 
-from dpr.data.axis import Axis, Placed, place
+from dpr.data.axis import Axis, place
 from dpr.data.dates import in_zone
-from dpr.data.files import read_file
+from dpr.data.files import from_arrow, read_file
 from dpr.data.forms import channel_names, check_spellings, find_id, flattened, group
 from dpr.data.numbers import is_marker, is_number, to_numbers
-from dpr.data.options import ReadOptions, check_cells, listed, require
+from dpr.data.options import ReadOptions, check_cells, counted, listed, require
 from dpr.data.stand_ins import clear_stand_ins
-from dpr.data.times import is_row_counter, take_times
+from dpr.data.times import row_labels, take_times
 
-_NO_OPTIONS = ReadOptions()
+_DETECT = ReadOptions()
 _NO_NUMBERS = "the data has no column of numbers to forecast"
+_ACCEPTED = "a pandas DataFrame, a polars or Arrow table, or a path"
+
+
+class ArrowTable(Protocol):
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> object: ...
+
+
+Data = pd.DataFrame | pd.Series | ArrowTable | str | Path
+_Names = Sequence[str] | None
 
 
 class _Long(NamedTuple):
@@ -67,11 +76,8 @@ class Table:
         """The times of the `steps` rows after a channel's last."""
         return self._axis(name).future(steps)
 
-    def forecast_frame(
-        self, values: np.ndarray, extras: Mapping[str, np.ndarray] | None = None
-    ) -> pd.DataFrame:
+    def forecast_frame(self, values: np.ndarray, extras: Mapping[str, np.ndarray] = {}) -> pd.DataFrame:
         """Label a forecast [H, C]. The extra "lo-80" of the column "load" follows it, as "load-lo-80"."""
-        extras = extras or {}
         stacked = np.stack([values, *extras.values()], axis=-1)
         future = {series: self._axes[series].future(len(values)) for series in set(self._series)}
         return self._frame(stacked, list(extras), future)
@@ -103,9 +109,7 @@ class Table:
 
     def _select(self, names: Sequence[str]) -> "Table":
         _check_present(names, self._positions)
-        return self._take(np.array([self._positions[name] for name in names], int))
-
-    def _take(self, channels: np.ndarray) -> "Table":
+        channels = np.array([self._positions[name] for name in names], int)
         if np.array_equal(channels, np.arange(len(self.columns))):
             return self
         rows = max(len(self._axes[series].stamps) for series in set(self._series[channels]))
@@ -148,11 +152,7 @@ def read_table(path: str | Path, **options: Any) -> pd.DataFrame:
 
 
 def as_table(
-    data: pd.DataFrame | pd.Series | str | Path | Table,
-    names: Sequence[str] | None = None,
-    *,
-    options: ReadOptions = _NO_OPTIONS,
-    as_they_stand: bool = False,
+    data: Data | Table, names: _Names = None, *, options: ReadOptions = _DETECT, as_they_stand: bool = False
 ) -> Table:
     """Take the channels called `names`, in that order, or else every column of numbers but the time.
 
@@ -167,11 +167,13 @@ def as_table(
         # separator does not suggest is kept, lest 1,234 in a short file be taken for a thousand and more.
         if found.decimal == "," and found.separator != ";":
             options = replace(options, decimal=",")
-    elif isinstance(data, pd.DataFrame | pd.Series):
-        frame = data.to_frame() if isinstance(data, pd.Series) else data
+    elif hasattr(data, "__arrow_c_stream__") or isinstance(data, pd.Series):
+        whole: Any = data
+        whole = whole.to_frame() if hasattr(type(whole), "to_frame") else whole  # a Series of either library
+        frame = whole if isinstance(whole, pd.DataFrame) else from_arrow(whole)
         options, found = _frame_options(frame, options)
     else:
-        raise TypeError(f"the data is a {type(data).__name__}, but should be a pandas DataFrame or a path")
+        raise TypeError(f"the data is a {type(data).__name__}, but should be {_ACCEPTED}")
     if frame.empty:
         raise ValueError("the data has no rows" if len(frame) == 0 else "the data has no columns")
     check_cells(*frame.shape)
@@ -182,7 +184,7 @@ def as_table(
         if empty.all():
             raise ValueError(_NO_NUMBERS)
         notes.append(f"Left out {listed(table.columns[empty].tolist())}, with no values.")
-        table = table._take(np.flatnonzero(~empty))
+        table = table._select(list(compress(table.names, ~empty)))
     return replace(table, notes=tuple(notes))
 
 
@@ -192,20 +194,13 @@ def _frame_options(frame: pd.DataFrame, given: ReadOptions) -> tuple[ReadOptions
     options = ReadOptions(**kept | {key: value for key, value in asdict(given).items() if value is not None})
     present = set(map(str, [*frame.columns, *frame.index.names]))
     lost_time = (kept or isinstance(frame.index, pd.DatetimeIndex)) and set(options.time or ()) - present
-    time, ids = (
-        None if lost_time else options.time,
-        None if kept and set(options.id or ()) - present else options.id,
-    )
+    lost_ids = kept and set(options.id or ()) - present
+    time, ids = None if lost_time else options.time, None if lost_ids else options.id
     return options, replace(options, time=time, id=ids)
 
 
 def _tabulate(
-    frame: pd.DataFrame,
-    names: Sequence[str] | None,
-    kept: ReadOptions,
-    options: ReadOptions,
-    as_they_stand: bool,
-    notes: list[str],
+    frame: pd.DataFrame, names: _Names, kept: ReadOptions, options: ReadOptions, raw: bool, notes: list[str]
 ) -> Table:
     """Read `frame` by `options`. What holds for later files of the same data is added to `kept`."""
     labels: dict[str, Hashable] = {str(label): label for label in frame.columns}
@@ -224,16 +219,26 @@ def _tabulate(
         wanted = require(frame.columns.tolist(), options.columns or ())
     else:
         _check_present(names, frame.columns)
-    columns, values = _values(frame.drop(columns=ids) if ids else frame, times, wanted, options, notes)
+    frame = frame.drop(columns=ids) if ids else frame
+    columns, values = _values(frame, times, series, replace(options, columns=tuple(wanted)), notes)
     if ids and not wanted and (filled := ~np.isnan(values).all(axis=0)).any():
         columns, values = list(compress(columns, filled)), values[:, filled]  # it would rename every series
 
     if times is not None and options.timezone:
         times = in_zone(times, series, options.timezone)
-    if as_they_stand:
+    if raw:
         options = replace(options, step="rows", missing=())
-    axes, _, step, regular = placed = place(times, values, series, options, notes)
-    values, stand_ins = _spread(values, series, placed, columns, options, notes)
+    axes, places, step, regular = place(times, values, series, options, notes)
+    lengths = np.array([len(axis.stamps) for axis in axes])
+    ended = places + (lengths.max() - lengths)[series]  # all series end together
+    if not (used := places >= 0).all():
+        values, series, ended = values[used], series[used], ended[used]
+    stand_ins = clear_stand_ins(values, ended, columns, options, notes)  # before any is averaged
+    values = _spread(values, ended * len(axes) + series, int(lengths.max()), len(axes))
+    if times is not None and not raw and np.isnan(values[-1]).all():
+        empty = int(np.isnan(values).all(axis=1)[::-1].argmin())
+        values, axes = values[: len(values) - empty], [axis.without_last(empty) for axis in axes]
+        notes.append(f"Left out the last {counted(empty, 'row')}, with no values.")
     kept = replace(
         kept,
         id=tuple(ids) or kept.id,
@@ -263,30 +268,17 @@ def _tabulate(
     return table
 
 
-def _spread(
-    values: np.ndarray,
-    series: np.ndarray,
-    placed: Placed,
-    columns: list[str],
-    options: ReadOptions,
-    notes: list[str],
-) -> tuple[np.ndarray, list[str]]:
-    """Put each row at its step, with all series ending together. Also return the stand-ins found."""
-    lengths = np.array([len(axis.stamps) for axis in placed.axes])
-    check_cells(rows := int(lengths.max()), len(lengths) * len(columns))
-    places = placed.places + (rows - lengths)[series]
-    if not (used := placed.places >= 0).all():
-        values, series, places = values[used], series[used], places[used]
-    stand_ins = clear_stand_ins(values, places, columns, options.missing, notes)  # before any is averaged
-    places = places * len(lengths) + series
-    if np.array_equal(places, np.arange(rows * len(lengths))):
-        return np.ascontiguousarray(values).reshape(rows, -1), stand_ins
-    spread = np.full((rows * len(lengths), len(columns)), np.nan)
+def _spread(values: np.ndarray, places: np.ndarray, rows: int, series: int) -> np.ndarray:
+    """Put each row at its place among `rows` steps of so many `series`, and average those that share one."""
+    check_cells(rows, series * values.shape[1])
+    if np.array_equal(places, np.arange(rows * series)):
+        return np.ascontiguousarray(values).reshape(rows, -1)
+    spread = np.full((rows * series, values.shape[1]), np.nan)
     spread[places] = values
     if (shared := np.bincount(places)[places] > 1).any():
         means = pd.DataFrame(values[shared]).groupby(places[shared]).mean()
         spread[means.index] = means
-    return spread.reshape(rows, -1), stand_ins
+    return spread.reshape(rows, -1)
 
 
 def _check_present(names: Sequence[str], known: Container[str]) -> None:
@@ -295,17 +287,17 @@ def _check_present(names: Sequence[str], known: Container[str]) -> None:
 
 
 def _values(
-    frame: pd.DataFrame, times: pd.Index | None, wanted: list[str], options: ReadOptions, notes: list[str]
+    frame: pd.DataFrame, times: pd.Index | None, series: np.ndarray, options: ReadOptions, notes: list[str]
 ) -> tuple[list[str], np.ndarray]:
-    """The `wanted` columns, or else all that hold numbers, and those numbers."""
-    if wanted:
+    """The columns that `options` name, or else all that hold numbers, and those numbers."""
+    if wanted := list(options.columns or ()):
         frame = frame[wanted]
     elif frame.shape[1] == 0:
         raise ValueError(_NO_NUMBERS)
-    elif frame.shape[1] > 1 and is_row_counter(frame.iloc[:, 0]):
-        notes.append(f"Left out the column {frame.columns[0]!r}, which labels the rows.")
-        frame = frame.iloc[:, 1:]
-    values, text = to_numbers(frame, times, options, notes)
+    elif len(labels := row_labels(frame, times)) not in (0, frame.shape[1]):
+        notes.append(f"Left out {listed(labels)}, numbering or dating the rows.")
+        frame = frame.drop(columns=labels)
+    values, text = to_numbers(frame, times, series, options, notes)
     if text.any() and (wanted or text.all()):
         column = frame.iloc[:, int(text.argmax())].dropna().astype(str)
         cell = next((cell for cell in column if not is_marker(cell) and not is_number(cell)), "")

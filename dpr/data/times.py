@@ -2,7 +2,6 @@
 
 import re
 from functools import reduce
-from itertools import takewhile
 
 import numpy as np
 import pandas as pd
@@ -11,7 +10,7 @@ import pyarrow as pa
 from dpr.data import dates
 from dpr.data.numbers import is_number, loosely
 from dpr.data.options import ReadOptions, counted, require, spelled
-from dpr.data.steps import DAY, commonest
+from dpr.data.steps import DAY, commonest, distinct
 
 DATE_NAME = re.compile(
     r"(?i)(?!.*to.date)(?:.*[ _])?(?:date|datum|fecha|date.?time|time.?stamp|epoch)(?:[ _(].*)?|ds|ts|unix.*"
@@ -21,9 +20,18 @@ AXIS_NAME = re.compile(
     r"(?: ?[(\[].*|_idx|_m?s)?)"
 )
 _COUNTER_NAME = re.compile(r"#|(?i:index|idx|id|no\.?|row)")
-_CLOCK_NAME = re.compile(r"(?i)(?:time|hour|hr|heure|hora|uhrzeit|zeit)(?:[ _]?(?:\(.*|of.day|ending|utc))?")
-_PARTS = ("year", "month", "day", "hour", "minute", "second")
-_OTHERWISE = f"{spelled('time', 'NAME')} or {spelled('time')}"
+_CLOCK_NAME = re.compile(
+    r"(?i)(?:time|hour|hr|hh|stunde|heure|hora|uhrzeit|zeit)(?:[ _]?(?:\(.*|of.day|ending|utc))?"
+)
+_PARTS = {  # what else each part of a time is called, where its numbers go no higher than this
+    "year": ("yyyy|yy|yr|jahr|año|ano|anno|année", 2200),
+    "month": ("mm|mo|mon|monat|mes|mês|mese|mois", 12),
+    "day": ("dd|dy|tag|d[ií]a|giorno|jour", 31),
+    "hour": ("hh|hr|stunde|hora|heure", 24),
+    "minute": ("mm|mn|min?", 59),
+    "second": ("ss|sec", 60),
+}
+_OTHERWISE = f"give {spelled('time', 'NAME')} or {spelled('time')}"
 
 
 def _sample(column: pd.Series) -> list[str]:
@@ -42,10 +50,16 @@ def _is_hhmm(column: pd.Series) -> bool:
     return column.dtype.kind in "iuf" and 100 <= column.max() <= 2400 and not (column % 100 >= 60).any()
 
 
+def _clocks(text: pd.Series) -> pd.Series:
+    """A spreadsheet's 24:00 arrives as a span of one day, or as the first day of its calendar."""
+    text = text.str.replace(r"^(?:1 days?,?|1900-01-01)(?: 0?0:00:00)?$", "24:00", regex=True)
+    return text.str.removeprefix("0 days ")
+
+
 def _holds_clocks(column: pd.Series) -> bool:
     named = bool(_CLOCK_NAME.fullmatch(str(column.name)))
     clock = rf"(?=([01]?\d|2[0-4])\b)(\d+(\.0)?|{dates.CLOCK}.*)" if named else r"([01]?\d|2[0-4]):\d\d.*"
-    cells = _sample(column)
+    cells = _clocks(pd.Series(_sample(column), dtype="string")).tolist()
     return (named and _is_hhmm(column)) or (any(cells) and all(re.fullmatch(clock, cell) for cell in cells))
 
 
@@ -60,20 +74,28 @@ def _numbers(column: pd.Series) -> np.ndarray | None:
     return np.where(np.isfinite(numbers), numbers, np.nan) if np.isfinite(numbers).any() else None
 
 
-def is_row_counter(column: pd.Series) -> bool:
+def _is_row_counter(column: pd.Series) -> bool:
     named = _COUNTER_NAME.fullmatch(str(column.name)) and column.dtype.kind in "iuf"
     return column.name in ("", "Unnamed: 0") or bool(named and (column.diff().dropna().abs() == 1).all())
+
+
+def row_labels(frame: pd.DataFrame, times: pd.Index | None) -> list[str]:
+    """The columns that are no series: a first that counts the rows, and any that gives the time again."""
+    labels = frame.columns[:1].tolist() if _is_row_counter(frame.iloc[:, 0]) else []
+    if not isinstance(times, pd.DatetimeIndex):
+        return labels
+    named = [name for name in frame.columns if DATE_NAME.fullmatch(name) or "decimal" in name.lower()]
+    with np.errstate(invalid="ignore"):  # a constant has no correlation
+        fit = frame[named].select_dtypes("number").corrwith(pd.Series(times.asi8, frame.index))
+    return [*labels, *fit.index[fit > 0.9999]]
 
 
 def take_times(
     frame: pd.DataFrame, values: list[str], options: ReadOptions, notes: list[str]
 ) -> tuple[pd.DataFrame, dates.Dates | None]:
     """Part the time from the other columns, and leave out rows that have none. `values` are not the time."""
-    if options.time is None:
-        names = _time_columns(frame.drop(columns=values, errors="ignore") if values else frame, notes)
-    else:
-        names = require(frame.columns.tolist(), options.time)
-    if not names:
+    chosen = _time_columns(frame, values, notes) if options.time is None else options.time
+    if not (names := require(frame.columns.tolist(), chosen)):
         return frame, None
     read = _read([frame[name] for name in names], options, notes)
     times = read.times.rename((names[0] if len(names) == 1 and not names[0].isdecimal() else "time") or None)
@@ -81,17 +103,16 @@ def take_times(
     if (lacking := np.asarray(times.isna())).any():
         rows = frame[lacking].dropna(how="all").index + 1
         if len(rows) > max(3, len(frame) / 10) or lacking.all():
-            raise ValueError(
-                f"the time column {times.name!r} has no time in {counted(lacking.sum(), 'row')}, first "
-                f"in row {lacking.argmax() + 1}; fill it, or give {_OTHERWISE}"
-            )
+            where = f"{counted(lacking.sum(), 'row')}, first in row {lacking.argmax() + 1}"
+            raise ValueError(f"the column {times.name!r} has no time in {where}; fill it, or {_OTHERWISE}")
         if len(rows):
             notes.append(f"Left out {counted(len(rows), 'row')} with no time (first row {rows[0]}).")
         frame, times = frame[~lacking], times.dropna()
     return frame, read._replace(times=times)
 
 
-def _time_columns(frame: pd.DataFrame, notes: list[str]) -> list[str]:
+def _time_columns(whole: pd.DataFrame, values: list[str], notes: list[str]) -> list[str]:
+    frame = whole.drop(columns=values, errors="ignore") if values else whole
     names = frame.columns.tolist()
     others = [name for name, dtype in zip(names, frame.dtypes, strict=True) if dtype.kind not in "biuf"][:64]
     dated = [name for name in others if holds_dates(frame[name])]
@@ -103,11 +124,7 @@ def _time_columns(frame: pd.DataFrame, notes: list[str]) -> list[str]:
     if dated:
         return [dated[0], *_clock_column(frame, dated[0])]
 
-    lower = {name.lower(): name for name in names}
-    parts = list(takewhile(bool, (lower.get(part, "") for part in _PARTS)))
-    if len(parts) == 1:
-        parts += [lower[part] for part in ("quarter", "week") if part in lower][:1]
-    if len(parts) > 1:
+    if len(parts := _part_columns(frame, names)) > 1:
         return parts
     for name in filter(DATE_NAME.fullmatch, names):
         numbers = _numbers(frame[name])
@@ -116,10 +133,49 @@ def _time_columns(frame: pd.DataFrame, notes: list[str]) -> list[str]:
     for name in [*filter(DATE_NAME.fullmatch, names), *names[:3]]:
         if frame[name].dtype.kind == "m" or (AXIS_NAME.fullmatch(name) and _is_axis(frame[name])):
             return [name]
-    if len(names) > 1 and _is_unnamed_axis(frame):
-        notes.append(f"Took the first column, {names[0]!r}, for the time; see {spelled('time')}.")
-        return names[:1]
-    return []
+    counter = whole.shape[1] > 1 and whole.columns[0] in names and _counts_rows(whole)
+    found = [name for name in names[:64] if whole.shape[1] > 1 and numbers_a_calendar(frame[name])]
+    if not found and not counter:
+        return []
+    name = (found or names)[0]
+    notes.append(f"Took {repr(name) if name else 'the first column'} for the time; see {spelled('time')}.")
+    return [name, *_clock_column(frame, name)] if len(_sample(frame[name])[0]) == 8 else [name]
+
+
+def _part_columns(frame: pd.DataFrame, names: list[str]) -> list[str]:
+    """A year and a month, a day and so on, as far as they are there; or a year and a quarter or week."""
+    parts: list[str] = []
+    for full, (short, most) in _PARTS.items():
+        named = [name for name in names if name.lower() == full]
+        maybe = [name for name in names if re.fullmatch(f"(?i)#?({short})", name) and name not in parts]
+        named += [name for name in maybe if np.isin(loosely(frame[name][:500]), range(most + 1)).mean() > 0.9]
+        if not named:
+            break
+        parts.append(named[0])
+    others = [name for name in names if name.lower() in ("quarter", "week")]
+    return parts + others[:1] if len(parts) == 1 else parts
+
+
+def numbers_a_calendar(column: pd.Series) -> bool:
+    """Whether a column of any name counts years, or holds numbers such as 20240131 that run as dates do."""
+    if (early := _numbers(column.iloc[:20])) is None or np.nanmin(early) < 1500:
+        return False
+    early = pd.Series(_numbers(column.iloc[:100_000])).dropna().to_numpy(float)
+    if len(each := np.unique(early)) > 2 and each[-1] < 2200:
+        gap, share = commonest(np.diff(distinct(early)))
+        return abs(gap) in (1, 5, 10) and share > 0.7 and not (each % 1).any()
+    # A spreadsheet's days are like any other count, so must be recent, and neither recur nor number the rows.
+    serial = len(each) == len(early) and early[0] > 35_000 and not _is_row_counter(column) and column.name
+    if len(each) < 3 or (times := dates.from_numbers(each, bool(serial))) is None:
+        return False
+    apart = np.diff(times.dropna().as_unit("us").asi8)
+    even = commonest(apart)[1] > 0.7 or (each[0] > 1e5 and not (apart % DAY).any())
+    return even and (_one_way(early) or (len(each) > 60 and 1e7 < each[0] < 3e7))  # 20240131 in any order
+
+
+def _one_way(numbers: np.ndarray, share: float = 0.9) -> bool:
+    gaps = np.diff(numbers)
+    return bool(gaps.any() and max(np.mean(gaps >= 0), np.mean(gaps <= 0)) >= share)
 
 
 def _is_axis(column: pd.Series) -> bool:
@@ -130,30 +186,22 @@ def _is_axis(column: pd.Series) -> bool:
     sure = 1500 < known.min() < known.max() < 2200 if name == "year" else name in ("date", "ds")
     if not len(gaps) or (sure and not (known % 1).any()):  # in any order
         return True
-    one_way = gaps.any() and max(np.mean(gaps >= 0), np.mean(gaps <= 0)) >= 0.9
-    return bool(one_way or np.mean(gaps == 1) > 0.7)  # or short series, one under another
+    return bool(_one_way(known) or np.mean(gaps == 1) > 0.7)  # or short series, one under another
 
 
-def _is_unnamed_axis(frame: pd.DataFrame) -> bool:
-    """Any other first column is the time only if it counts rows, years, or evenly spaced dates."""
-    column = frame.iloc[:, 0]
-    if (numbers := _numbers(column)) is None or len(numbers) < 3:
+def _counts_rows(frame: pd.DataFrame) -> bool:
+    """Any other first column is the time only if it counts rows. Years that recur need more columns."""
+    numbers = _numbers(column := frame.iloc[:, 0])
+    if numbers is None or len(numbers) < 3 or not _one_way(numbers, 1):
         return False
-    gaps = np.diff(numbers if numbers[0] < numbers[-1] else numbers[::-1])
-    if not (gaps >= 0).all() or not gaps.any():
-        return False
-    if 1500 < numbers.min() < numbers.max() < 2200 and set(gaps) <= {0, 1}:
-        if gaps.all():
-            return True
+    gaps = set(np.unique(abs(np.diff(numbers))))
+    if 1500 < numbers.min() < numbers.max() < 2200 and gaps == {0, 1}:
         raise ValueError(
             f"column {column.name!r} looks like years, with several rows for each. Say which columns make up "
             f"the time and which to forecast, as in {spelled('time', *frame.columns[:2])} and "
             f"{spelled('columns', 'NAME')}; or give {spelled('time')}"
         )
-    if (times := dates.from_numbers(numbers, serial=False)) is not None and gaps.all():
-        apart = np.abs(np.diff(times.as_unit("us").asi8))
-        return commonest(apart)[1] > 0.7 or not (apart % DAY).any()
-    return is_row_counter(column) or (column.name == "1" and numbers[0] in (0, 1) and set(gaps) == {1})
+    return _is_row_counter(column) or (column.name == "1" and numbers[0] in (0, 1) and gaps == {1})
 
 
 def _clock_column(frame: pd.DataFrame, date: str) -> list[str]:
@@ -193,7 +241,7 @@ def _read(columns: list[pd.Series], options: ReadOptions, notes: list[str]) -> d
         texts[1] = label[0] + texts[1].str.lstrip("QqWw")
     text = reduce(lambda day, part: day + "-" + part, texts[:day_parts])
     if texts[day_parts:]:
-        clock = reduce(lambda clock, part: clock + ":" + part.str.zfill(2), texts[day_parts:])
+        clock = reduce(lambda clock, part: clock + ":" + part.str.zfill(2), map(_clocks, texts[day_parts:]))
         if _is_hhmm(columns[day_parts]):
             clock = clock.str.zfill(4).str.replace(r"(\d\d)$", r":\1", regex=True)
         text = text + " " + clock.str.replace(r"^(\d+)$", r"\1:00", regex=True)
@@ -210,11 +258,11 @@ def _text(column: pd.Series) -> pd.Series:
 
 
 def _check_read(unread: np.ndarray, column: pd.Series) -> None:
-    """Words such as "Total" mark a row that is not data. Digits that are no date are a mistake."""
-    cells = column[unread].dropna().astype(str)
-    mistaken = cells.str.contains(r"\d") & ~cells.str.contains("total", case=False)
+    """A row such as "Total" or "16:00" is not data. One that is spelled nearly as the dates is a mistake."""
+    cells, dated = column[unread].dropna().astype(str), str(column.iloc[unread.argmin()])
+    foreign = rf"total|^{dates.CLOCK}[ a-z]*$" + ("" if re.search("(?i)[a-z]{3}", dated) else "|[a-z]{3}")
+    digits = cells.str.count(r"\d") > sum(map(str.isdigit, dated.removesuffix(".0"))) / 2
+    mistaken = digits & ~cells.str.contains(foreign, case=False)
     if len(wrong := cells if unread.mean() > 0.5 else cells[mistaken]):
-        raise ValueError(
-            f"the time column {column.name!r} holds {wrong.iloc[0][:40]!r} in row {wrong.index[0] + 1}, "
-            f"but should hold dates like 2024-01-31 18:00. To choose another, give {_OTHERWISE}"
-        )
+        found = f"the time column {column.name!r} holds {wrong.iloc[0][:40]!r} in row {wrong.index[0] + 1}"
+        raise ValueError(f"{found}, but should hold dates like 2024-01-31 18:00. For another, {_OTHERWISE}")
