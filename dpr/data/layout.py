@@ -37,8 +37,8 @@ class _Kinds:
         self.missing, self.width = missing, mode(len(row) for row in rows[len(rows) // 2 :][::-1])
         late = [row[:_COLUMNS] for row in rows if len(row) == self.width][:-31:-1]
         kinds = [mode([*filter(None, map(self._kind, cells)), ""]) for cells in zip(*late, strict=True)]
-        found = {kind: [at for at, each in enumerate(kinds) if each == kind] for kind in {*kinds}}
-        self.dates, self.numbers, self.text = (found.get(kind, []) for kind in ("date", "number", "text"))
+        found = ([at for at, each in enumerate(kinds) if each == kind] for kind in ("date", "number", "text"))
+        self.dates, self.numbers, self.text = found
 
     def _kind(self, cell: str) -> str:
         if is_marker(cell) or cell in self.missing:
@@ -98,9 +98,8 @@ def read_text(
     if options.separator and not options.separator.isascii():  # pandas' C parser splits at one byte
         data = data.replace(options.separator.encode(), _NO_SEPARATOR.encode())
         options = replace(options, separator=_NO_SEPARATOR)
-    lines = _head(data, options.header or 0)
     with reading(path, "table"):
-        separator = options.separator or _separator(lines, options.decimal)
+        separator = options.separator or _separator(_head(data, options.header or 0), options.decimal)
         data, skipped = _one_table(data, separator, options.header, notes)
         every = _rows(lines := _head(data, skipped), separator)
     numbered = [line for line, row in every.items() if any(row) and line >= skipped]
@@ -128,7 +127,6 @@ def read_text(
     line = numbered[0] + 1 if blanks and first == 1 and header else numbered[first]
     start = sum(map(len, lines[:line]))
     stream = io.BytesIO(data[: _stop(data, start, sum(map(len, lines)), separator, kinds, notes)])
-    stream.seek(start)
     options = replace(options, separator=separator)
     decimal = decimal_mark([_cells(row, kinds.numbers) for row in body], options)
     kept = [c for c in kinds.numbers + kinds.text if any(_AS_WRITTEN.match(_cells(r, [c])[0]) for r in body)]
@@ -151,6 +149,7 @@ def read_text(
     )
     with reading(path, f"table, counting lines from its line {line + 1}"):
         try:
+            stream.seek(start)
             frame = parse(stream, names=range(width))
         except pd.errors.ParserError:  # a later row may end in a remark
             stream.seek(start)
@@ -163,7 +162,8 @@ def _one_table(data: bytes, separator: str, header: int | None, notes: list[str]
     """The file up to the end of its first table that is no mere summary, and the lines above that table."""
     begin = sum(map(len, _head(data, header)[:header])) if header else 0
     mark = re.escape(separator.encode()) + b"\t" * (separator == " ")
-    words = re.compile(rb"(?:\n(?!(?:[^\n]*?[%b])??[ \"]*+[-+($]?\.?\d)[^\n]*)+" % mark)  # lines of no value
+    line = rb"\n(?!\d)(?!(?:[^\n]*?[%b])??[ \"]*+[-+($]?\.?\d)[^\n]*" % mark  # in which no cell is a value
+    words = re.compile(b"%b(?:%b)*" % (line, line))  # with + it would be 20 times as slow
     breaks = [each for each in words.finditer(data, begin, _SEARCHED) if re.search(rb"[A-Za-z]", each[0])]
     edges = [begin, *(edge + 1 for each in breaks[:1000] for edge in each.span()), len(data)]
     tables: list[_Block] = []
@@ -180,10 +180,10 @@ def _one_table(data: bytes, separator: str, header: int | None, notes: list[str]
         return data, header or 0
     sizes = [data.count(b"\n", table.start, table.stop) for table in tables]
     at = 0 if header else next(at for at, size in enumerate(sizes) if size >= min(20, max(sizes) / 2))
-    line = data.count(b"\n", 0, tables[0 if at else 1].start) + (not tables[0 if at else 1].start)
-    notes.append(f"Read one of the file's {len(tables)} tables; for another, see {spelled('header', line)}.")
-    end = tables[at + 1].top if at + 1 < len(tables) else len(data)
-    return data[:end], header or data.count(b"\n", 0, tables[at].top if at else 0)
+    other = data.count(b"\n", 0, tables[0 if at else 1].start) + (not tables[0 if at else 1].start)
+    notes.append(f"Read one of the file's {len(tables)} tables; see {spelled('header', other)}.")
+    tops = [0, *(table.top for table in tables[1:]), len(data)]
+    return data[: tops[at + 1]], header or data.count(b"\n", 0, tops[at])
 
 
 def _head(data: bytes, skipped: int) -> list[bytes]:
@@ -303,8 +303,8 @@ def _note_left_out(rows: list[Row], noun: str, where: str, notes: list[str]) -> 
 def _named(path: object, frame: pd.DataFrame, header: Row, kinds: _Kinds, notes: list[str]) -> pd.DataFrame:
     beyond = frame.iloc[:, len(header) :].dropna(how="all")
     # Words after a last column of numbers cannot have been pushed there by a stray separator.
-    ends_in_numbers = len(beyond) and len(header) - 1 not in kinds.text
-    remarks = beyond.iloc[:, 0].dropna().astype(str) if ends_in_numbers else pd.Series()
+    safe = len(beyond) and len(header) - 1 not in kinds.text
+    remarks = beyond.iloc[:, 0].dropna().astype(str) if safe else pd.Series()
     if len(pushed := beyond.index.difference(remarks.index[~remarks.map(_is_value).astype(bool)])):
         found = f"{path} has more fields in row {pushed[0] + 1} than the {len(header)} in its header"
         settings = f"{spelled('separator', ';')} and {spelled('header', 1)}"
@@ -318,4 +318,4 @@ def _named(path: object, frame: pd.DataFrame, header: Row, kinds: _Kinds, notes:
     for number, name in enumerate(names, 1):
         if not name and (number > 1 or len(taken) == 1):
             names[number - 1] = f"column {number}" if str(number) in taken else str(number)
-    return frame.iloc[:, : len(names)].set_axis(names, axis="columns")
+    return (frame.iloc[:, : len(names)] if len(names) < frame.shape[1] else frame).set_axis(names, axis=1)

@@ -230,11 +230,11 @@ def _tabulate(
         options = replace(options, step="rows", missing=())
     axes, places, step, regular = place(times, values, series, options, notes)
     lengths = np.array([len(axis.stamps) for axis in axes])
-    ended = places + (lengths.max() - lengths)[series]  # all series end together
-    if not (used := places >= 0).all():
-        values, series, ended = values[used], series[used], ended[used]
-    stand_ins = clear_stand_ins(values, ended, columns, options, notes)  # before any is averaged
-    values = _spread(values, ended * len(axes) + series, int(lengths.max()), len(axes))
+    used, places = places >= 0, places + (lengths.max() - lengths)[series]  # all series end together
+    if not used.all():
+        values, series, places = values[used], series[used], places[used]
+    stand_ins = clear_stand_ins(values, places, columns, options, notes)  # before any is averaged
+    values = _spread(values, places * len(axes) + series, int(lengths.max()), len(axes))
     if times is not None and not raw and np.isnan(values[-1]).all():
         empty = int(np.isnan(values).all(axis=1)[::-1].argmin())
         values, axes = values[: len(values) - empty], [axis.without_last(empty) for axis in axes]

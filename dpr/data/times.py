@@ -82,9 +82,9 @@ def _is_row_counter(column: pd.Series) -> bool:
 def row_labels(frame: pd.DataFrame, times: pd.Index | None) -> list[str]:
     """The columns that are no series: a first that counts the rows, and any that gives the time again."""
     labels = frame.columns[:1].tolist() if _is_row_counter(frame.iloc[:, 0]) else []
-    if not isinstance(times, pd.DatetimeIndex):
+    named = [name for name in frame.columns[:64] if DATE_NAME.fullmatch(name) or "decimal" in name.lower()]
+    if not named or not isinstance(times, pd.DatetimeIndex):
         return labels
-    named = [name for name in frame.columns if DATE_NAME.fullmatch(name) or "decimal" in name.lower()]
     with np.errstate(invalid="ignore"):  # a constant has no correlation
         fit = frame[named].select_dtypes("number").corrwith(pd.Series(times.asi8, frame.index))
     return [*labels, *fit.index[fit > 0.9999]]
@@ -146,10 +146,9 @@ def _part_columns(frame: pd.DataFrame, names: list[str]) -> list[str]:
     """A year and a month, a day and so on, as far as they are there; or a year and a quarter or week."""
     parts: list[str] = []
     for full, (short, most) in _PARTS.items():
-        named = [name for name in names if name.lower() == full]
-        maybe = [name for name in names if re.fullmatch(f"(?i)#?({short})", name) and name not in parts]
-        named += [name for name in maybe if np.isin(loosely(frame[name][:500]), range(most + 1)).mean() > 0.9]
-        if not named:
+        maybe = [n for n in filter(re.compile(f"(?i)#?({short})").fullmatch, names) if n not in parts]
+        fits = [name for name in maybe if np.isin(loosely(frame[name][:500]), range(most + 1)).mean() > 0.9]
+        if not (named := [name for name in names if name.lower() == full] + fits):
             break
         parts.append(named[0])
     others = [name for name in names if name.lower() in ("quarter", "week")]
