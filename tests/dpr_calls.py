@@ -203,12 +203,12 @@ def _fp32_tolerance(name):
     return BACKWARD_TOLERANCE if name.startswith("grad") else FORWARD_TOLERANCE
 
 
-def _misses(actual, expected, eagers):
+def _misses(actual, expected, eagers, autocast):
     """The results that are out of tolerance, by name. `eagers` is None where all is in fp32."""
     misses = {}
     for name, value in actual.items():
         allowed = _fp32_tolerance(name)
-        if eagers and (eagers["y"].dtype in HALF_TYPES or value.dtype in HALF_TYPES):
+        if eagers and (autocast or eagers["y"].dtype in HALF_TYPES or value.dtype in HALF_TYPES):
             assert eagers[name].isfinite().all(), f"eager's own {name} is not finite, so it bounds nothing"
             allowed = max(allowed, 2 * relative_error(eagers[name], expected[name]))
         error = relative_error(value, expected[name])
@@ -217,17 +217,19 @@ def _misses(actual, expected, eagers):
     return misses
 
 
-def assert_right(call, backend, op=fused_dpr, around=lambda op: op):
+def assert_right(call, backend, op=fused_dpr, around=lambda op: op, autocast=None):
     """Hold every output and gradient to the fp64 reference: fp32 to fixed tolerances, half types to eager.
 
     `op` stands in for fused_dpr on the side under test. `around(op)` wraps the op on every side.
+    The op and eager both run under any `autocast` dtype, and all results then have the half types' tolerance.
     """
     tensors = named_tensors(call)
-    has_half = any(tensor.dtype in HALF_TYPES for tensor in tensors.values())
+    has_half = autocast or any(tensor.dtype in HALF_TYPES for tensor in tensors.values())
 
     def measure(seed):
-        eagers = run(call, None, around(eager), seed) if has_half else None
-        return run(call, backend, around(op), seed), exact(call, around(fused_dpr), seed), eagers
+        cast = torch.autocast(call["x"].device.type, autocast) if autocast else lambda op: op
+        eagers = run(call, None, cast(around(eager)), seed) if has_half else None
+        return run(call, backend, cast(around(op)), seed), exact(call, around(fused_dpr), seed), eagers
 
     actual, expected, eagers = first = measure(1)
     dtypes = {"y": call["x"].dtype, "routing": torch.promote_types(call["x"].dtype, torch.float32)}
@@ -236,7 +238,7 @@ def assert_right(call, backend, op=fused_dpr, around=lambda op: op):
         name: (value.shape, dtypes[name], value.device) for name, value in expected.items()
     }
 
-    misses = _misses(actual, expected, eagers)
+    misses = _misses(actual, expected, eagers, autocast)
     if misses and all(name.startswith("grad") and actual[name].numel() < 8 for name in misses):
         # A gradient of very few numbers, such as tau's, is a sum of signed terms. By luck it may cancel to
         # almost nothing, or eager's error in it may. So it is judged again, by the same tolerance, as one
@@ -246,6 +248,6 @@ def assert_right(call, backend, op=fused_dpr, around=lambda op: op):
             side[0] and {name: torch.stack([draw[name] for draw in side]) for name in side[0]}
             for side in sides
         ]
-        misses = _misses(*stacked)
+        misses = _misses(*stacked, autocast)
     assert not misses, misses
     return actual

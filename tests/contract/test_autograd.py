@@ -18,6 +18,7 @@ from tests.dpr_calls import (
     map_tensors,
     named_tensors,
     only_training,
+    relative_error,
     run,
 )
 
@@ -145,7 +146,9 @@ def test_activation_checkpointing(backend, reentrant):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-def test_autocast_changes_nothing(backend, dtype):
+def test_autocast_changes_nothing_but_a_gpu_kernels_operands(backend, dtype):
+    if backend.name in ("triton", "cuda") and dtype is torch.float32:
+        pytest.skip("the next test has this case")
     call = backend.call(*TINY, dtype=dtype, param_dtype=torch.float32, return_routing=True)
     low = torch.bfloat16 if dtype is torch.bfloat16 else torch.float16
     results = run(call, backend.name, torch.autocast(backend.device, low)(fused_dpr))
@@ -154,6 +157,17 @@ def test_autocast_changes_nothing(backend, dtype):
     assert_identical(
         results, {name: value for name, value in run(call, backend.name).items() if name in results}
     )
+
+
+@pytest.mark.parametrize("low", [torch.float16, torch.bfloat16], ids=str)
+def test_a_gpu_kernel_follows_autocast(kernels, low):
+    if kernels.name == "cpu" or low not in kernels.dtypes:
+        pytest.skip("only GPU kernels do, in the dtypes that they have")
+    call = kernels.call((3, 11, 24), (2, 3), return_routing=True)
+    results = assert_right(call, kernels.name, autocast=low)  # its backward pass is outside the block
+    plain = run(call, kernels.name)
+    assert relative_error(results["y"], plain["y"]) > 10 * FORWARD_TOLERANCE
+    assert relative_error(results["grad proj_weight"], plain["grad proj_weight"]) > BACKWARD_TOLERANCE
 
 
 @pytest.mark.parametrize(("scale", "overflows"), [(4.0, False), (2.0**40, True)])

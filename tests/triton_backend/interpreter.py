@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import torch
+import triton.language as tl
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle, interpreter_builder
 
 
@@ -25,7 +26,7 @@ def skip_idle_work():
 def _widened(handle):
     if handle.dtype.is_bf16():  # which the interpreter keeps as 16-bit integers
         return (handle.data.astype(np.uint32) << 16).view(np.float32)
-    return handle.data
+    return handle.data.astype(np.float32)
 
 
 def _truncated(values):
@@ -38,17 +39,34 @@ def _split(values):
     return big, _truncated(values - big)
 
 
+def _as_bf16(values):
+    return TensorHandle(torch.tensor(values).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
+
+
 def round_as_a_gpu(monkeypatch):
-    """Give casts to bf16, and the operands of products, the digits that they have on a GPU."""
+    """Give bf16's casts and arithmetic, and the operands of products, the digits that they have on a GPU."""
     cast = interpreter_builder.cast_impl
 
     def cast_impl(source, target):
-        if source.dtype.is_fp32() and target.scalar.is_bf16():
-            bits = torch.tensor(source.data).bfloat16().view(torch.uint16)
-            return TensorHandle(bits.numpy(), target.scalar)
-        if source.dtype.is_bf16() and target.scalar.is_fp32():
-            return TensorHandle(_widened(source), target.scalar)
+        if source.dtype.is_floating() and target.scalar.is_bf16():
+            return _as_bf16(_widened(source))
+        if source.dtype.is_bf16():
+            return cast(TensorHandle(_widened(source), tl.float32), target)
         return cast(source, target)
+
+    def with_bf16(name, formula):
+        others = getattr(interpreter_builder, name)
+
+        def operation(*handles):
+            if not handles[0].dtype.is_bf16():
+                return others(*handles)
+            return _as_bf16(formula(*(_widened(handle).astype(np.float64) for handle in handles)))
+
+        monkeypatch.setattr(interpreter_builder, name, operation)
+
+    with_bf16("create_fmul", np.multiply)
+    with_bf16("create_fma", lambda a, b, c: a * b + c)
+    monkeypatch.setattr("dpr_kernels.dpr.triton.limits.MULTIPLIES_BF16", True)
 
     def create_dot(a, b, total, precision, _):
         a, b = _widened(a), _widened(b)
@@ -60,4 +78,7 @@ def round_as_a_gpu(monkeypatch):
         return TensorHandle(product + total.data, total.dtype.scalar)
 
     monkeypatch.setattr(interpreter_builder, "cast_impl", cast_impl)
+    monkeypatch.setattr(
+        interpreter_builder, "create_fp_to_fp", lambda source, target, _: cast_impl(source, target)
+    )
     monkeypatch.setattr(interpreter_builder, "create_dot", create_dot)

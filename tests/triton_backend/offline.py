@@ -1,45 +1,29 @@
 """Compiles the back end's launches for a GPU that is not there. Run as a module, without the interpreter.
 
-Reads a JSON list of calls, and prints for each what its kernels were compiled to. The launcher and Triton's
+Reads a JSON list of calls, and prints what their kernels were compiled to, and the instruction counts.
+The launcher and Triton's
 own binder run as they do on a GPU; only the driver is replaced, and the launch itself left out.
 """
 
-import contextlib
 import functools
 import json
 import re
-import subprocess
 import sys
-import tempfile
-from types import SimpleNamespace
-from unittest import mock
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
+from benchmarks.instructions.triton_kernels import compiling_for, counts, cuobjdump
 from dpr_kernels.dpr.operands import Options, Params, Sizes, unflatten
 from dpr_kernels.dpr.triton import backward, forward
 from dpr_kernels.ridge import triton as ridge
 from dpr_kernels.ridge.operands import Problems
 
-
-def use_gpu(arch):
-    driver = SimpleNamespace(
-        get_current_device=lambda: arch,  # Triton keeps one target and one kernel cache for each device
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", arch, 32),
-    )
-    triton.runtime.driver.set_active(driver)
+KERNELS = ["forward_kernel", "routing_kernel", "correlation_kernel", "dx_kernel"]
 
 
 @functools.cache
 def describe(kernel):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(kernel.asm["cubin"])
-        cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
-        usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    usage = cuobjdump(kernel, "--dump-resource-usage")
     ptx, ttgir = kernel.asm["ptx"], kernel.asm["ttgir"]
     return {
         "hash": kernel.hash,
@@ -47,7 +31,7 @@ def describe(kernel):
         "shared": kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "products": sorted(set(re.findall(r"mma\S*\.f32\.(bf16|tf32)", ptx))),
+        "products": sorted(set(re.findall(r"mma\S*\.f32\.(bf16|f16|tf32)", ptx))),
         "instructions": sorted(set(re.findall(r"\s(mma|wgmma|tcgen05)\.", ptx))),
         "precisions": sorted(set(re.findall(r"inputPrecision = (\w+)", kernel.asm["ttir"]))),
         "dots": kernel.asm["ttir"].count("tt.dot "),
@@ -60,28 +44,18 @@ def describe(kernel):
     }
 
 
-@contextlib.contextmanager
-def compiling(only=None):
-    """Launches only compile, and are described by their kernels' names."""
-    compiled, run = {}, triton.JITFunction.run
-
-    def compile_only(kernel, *arguments, **options):
-        if only is None or kernel.__name__ in only:
-            compiled[kernel.__name__] = describe(run(kernel, *arguments, **options | {"warmup": True}))
-
-    with mock.patch.object(triton.JITFunction, "run", compile_only):
-        yield compiled
+def described(launches):
+    return {name: describe(launch.binary) for name, launch in launches.items()}
 
 
 def compile_ridge(arch, experts, k, count=862, dtype="float64", per_problem=True, only=None):
-    use_gpu(arch)
     gram = torch.empty(count, experts, experts, dtype=getattr(torch, dtype))
     rhs, each = gram.new_empty(count, experts), gram.new_empty(count) if per_problem else None
     problems = Problems(gram, rhs, each, 0.5, k)
-    with compiling(only) as compiled:
+    with compiling_for(arch, only) as launches:
         ridge.forward(problems, rhs)
         ridge.backward(problems, rhs, rhs, [gram, rhs, each])
-    return compiled
+    return described(launches)
 
 
 def compile_call(
@@ -96,11 +70,13 @@ def compile_call(
     layout="contiguous",
     biases=True,
     routing=False,
+    masked=False,
+    top_k=None,
+    autocast=None,
     wanted=None,
     only=None,
 ):
     """`wanted` indexes x and the flat parameters, and `only` names kernels."""
-    use_gpu(arch)
     torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"
     (sequences, length, d), dtype = shape, getattr(torch, dtype)
 
@@ -127,13 +103,15 @@ def compile_call(
     )
     dx, *grads = [t if wanted is None or i in wanted else None for i, t in enumerate((y, *params.flat()))]
     sizes = Sizes(length, d, context, patterns, tuple(widths))
-    options = Options(len(widths), False, None, routing, 0, None)
-    with compiling(only) as compiled:
-        forward(x, None, params, sizes, options, y, pi, preact)
-        backward(x, None, params, sizes, options, preact, x, pi, dx, unflatten(grads, len(widths)))
-    return compiled
+    options = Options(len(widths), False, top_k, routing, 0, autocast and getattr(torch, autocast))
+    mask = torch.empty(sequences, length, dtype=torch.bool) if masked else None
+    with compiling_for(arch, only or KERNELS) as launches:
+        forward(x, mask, params, sizes, options, y, pi, preact)
+        backward(x, mask, params, sizes, options, preact, x, pi, dx, unflatten(grads, len(widths)))
+    return described(launches)
 
 
 if __name__ == "__main__":
     calls = json.load(sys.stdin)
-    json.dump([(compile_ridge if "experts" in call else compile_call)(**call) for call in calls], sys.stdout)
+    compiled = [(compile_ridge if "experts" in call else compile_call)(**call) for call in calls]
+    json.dump([*compiled, counts()], sys.stdout)

@@ -10,12 +10,14 @@ import pytest
 import torch
 
 from csrc.build import CSRC
-from dpr_kernels import fused_dpr
+from dpr_kernels import backend_for, fused_dpr
+from dpr_kernels.dispatch import backend_choice
 from dpr_kernels.dispatch.backend_choice import load
 from dpr_kernels.dpr.operands import Options, Params, Sizes
 from tests.dpr_calls import assert_close, assert_right, exact, make_call, only_training, run
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+OPTIONS = Options(2, False, None, False, 0, None)
 
 
 @pytest.fixture
@@ -29,9 +31,10 @@ def runtime():
 
 
 def test_several_tiles_along_every_axis(package, monkeypatch):
-    # 16 tiles of 32 tokens in three splits, and 8 of 64 for the routers: shares of unequal length.
+    # 16 tiles of 32 tokens in three shares of unequal length.
     monkeypatch.setattr(package.calls, "_sharers", lambda *_: 3)
-    assert_right(make_call((45, 11, 17), (2,), context=65, patterns=3, device=DEVICE), "triton")
+    assert_right(make_call((45, 11, 33), (2,), context=65, patterns=3, device=DEVICE), "triton")
+    assert_right(make_call((15, 11, 70), (1,), patterns=3, device=DEVICE), "triton")  # every sum in registers
 
 
 def test_more_rows_of_partial_sums_than_one_step_adds(package, runtime, monkeypatch):
@@ -40,7 +43,7 @@ def test_more_rows_of_partial_sums_than_one_step_adds(package, runtime, monkeypa
 
     def with_known_sums(self, kernel, programs, tile, *arguments):
         if kernel.__name__ == "routing_kernel":
-            arguments[12].partials.fill_(1)
+            arguments[13].partials.fill_(1)
         elif kernel.__name__ == "correlation_kernel":
             launch(self, kernel, programs, tile, *arguments)
 
@@ -77,14 +80,53 @@ def test_fp16_gradients_keep_their_accuracy_at_any_loss_scale(scale):
     assert_close(run(call, "triton", scaled(fused_dpr)), exact(call, scaled(fused_dpr)), 5e-3)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-def test_accuracy_with_the_digits_of_tensor_cores(package, monkeypatch, dtype):
+@pytest.fixture
+def _gpu_digits(package, monkeypatch):
     if package.limits.INTERPRETED:
         from tests.triton_backend.interpreter import round_as_a_gpu
 
         round_as_a_gpu(monkeypatch)
-        monkeypatch.setattr(package, "refusal", lambda *_: None)  # of bf16
-    call = make_call((6, 12, 40), (2, 3), 24, dtype=dtype, param_dtype=torch.float32, device=DEVICE)
+
+
+@pytest.mark.usefixtures("_gpu_digits")
+@pytest.mark.parametrize(
+    ("dtype", "autocast", "widths"),
+    [
+        (torch.bfloat16, None, (3, 8)),  # the widest whose sum is in bf16
+        (torch.bfloat16, None, (9,)),
+        (torch.float16, None, (2, 3)),
+        (torch.float32, None, (2, 3)),
+        (torch.float32, torch.bfloat16, (3, 7)),
+        (torch.float16, torch.bfloat16, (3,)),
+    ],
+    ids=str,
+)
+def test_accuracy_with_the_digits_of_tensor_cores(dtype, autocast, widths):
+    call = make_call((6, 12, 40), widths, 24, dtype=dtype, param_dtype=torch.float32, device=DEVICE)
+    assert_right(call, "triton", autocast=autocast)
+
+
+@pytest.mark.usefixtures("_gpu_digits")
+@pytest.mark.parametrize("options", [{}, {"top_k": 2, "masked": True}], ids=str)
+def test_bf16s_digits_pass_the_self_check(monkeypatch, tmp_path, options):
+    monkeypatch.setitem(backend_choice.PREFERRED, DEVICE, ("triton",))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert (
+        backend_for(**make_call((1, 1, 16), (3,), dtype=torch.bfloat16, device=DEVICE, **options)) == "triton"
+    )
+
+
+@pytest.mark.parametrize("length", [2, 3, 4, 5])
+def test_lengths_around_a_strip(length):
+    assert_right(only_training(make_call((19, length, 8), (6,), device=DEVICE)), "triton")
+
+
+def test_sums_too_large_for_registers(package, monkeypatch):
+    monkeypatch.setattr(package.calls, "_sharers", lambda *_: 1)  # one program, and two tiles
+    call = make_call((3, 7, 70), (1,), context=20, patterns=33, device=DEVICE)
+    plan = package.calls._plan(call["x"], Sizes(7, 70, 20, 33, (1,)), OPTIONS, "contiguous", "contiguous")
+    assert not plan.holds_context
+    assert not plan.held_channel_blocks
     assert_right(call, "triton")
 
 
@@ -136,7 +178,7 @@ def test_limits(package, name, most, sizes):
 )
 def test_devices(package, runtime, monkeypatch, interpreted, device, capability, dtype, reason):
     limits = package.limits
-    monkeypatch.setattr(limits, "INTERPRETED", interpreted)
+    monkeypatch.setattr(limits, "MULTIPLIES_BF16", not interpreted)
     monkeypatch.setattr(runtime, "INTERPRETED", interpreted)
     monkeypatch.setattr(limits, "device_refusal", runtime.device_refusal.__wrapped__)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
@@ -155,9 +197,9 @@ def test_partial_sums_do_not_grow_with_the_batch(package, monkeypatch):
 
     def elements(sequences):
         x = torch.empty(sequences, 12, 256, device="meta")
-        sizes, options = Sizes(12, 256, 64, 8, (3, 7)), Options(2, False, None, False, 0, None)
-        package.backward(x, None, params, sizes, options, any_tensor, x, None, x, params)
-        work = launch.call_args.args[10]
+        sizes = Sizes(12, 256, 64, 8, (3, 7))
+        package.backward(x, None, params, sizes, OPTIONS, any_tensor, x, None, x, params)
+        work = launch.call_args.args[11]
         return work.partials.numel() + work.correlation.numel()
 
     assert elements(10) < elements(27_584) == elements(10**7) < 2**23

@@ -18,12 +18,16 @@ BATCHES = [(1, 1), (1, 16), (16, 1), (7, 13), (32, 48)]
 # Unless a call says otherwise, it has d = 256, widths (3, 7), d_c = 64, K = 8, bf16 x and fp32 parameters.
 WHOLE_CALLS = {f"bf16 on sm_{arch}": {"arch": arch} for arch in SHARED_LIMIT} | {
     "fp32 on sm_86": {"arch": 86, "dtype": "float32"},
+    "autocast on sm_90": {"arch": 90, "dtype": "float32", "autocast": "bfloat16"},
+    "mask and top_k on sm_90": {"arch": 90, "masked": True, "top_k": 2, "only": KERNELS[:2]},
     "largest on sm_120": {"arch": 120, "dtype": "float32", **LARGEST, "only": KERNELS[1:2]},
 }
 SMALL = {"arch": 90, "widths": (2,), "context": 16, "biases": False, "routing": True}
 OTHER_CALLS = {
     "tf32": SMALL | {"shape": (3, 5, 16), "dtype": "float32", "tf32": True},
     "short tiles": SMALL | {"shape": (3, 5, 16), "widths": (3,), "only": KERNELS[2:3]},
+    "fp16": SMALL | {"shape": (3, 5, 16), "dtype": "float32", "autocast": "float16", "only": KERNELS[:2]},
+    "packing": {"arch": 86, "only": ["pack_kernel"]},
     "gamma alone": {"arch": 90, "wanted": [10]},
 }
 for sequences, length in BATCHES:
@@ -56,19 +60,25 @@ def compiled():
         text=True,
     )
     assert result.returncode == 0, result.stderr
-    return dict(zip(calls, json.loads(result.stdout), strict=True))
+    return dict(zip([*calls, "counts"], json.loads(result.stdout), strict=True))
 
 
 @pytest.mark.parametrize("call", WHOLE_CALLS)
 def test_kernels_fit_the_card_and_use_it(compiled, call):
     options = WHOLE_CALLS[call]
     assert list(compiled[call]) == options.get("only", KERNELS)
+    exact = "dtype" in options and "autocast" not in options
     for name, kernel in compiled[call].items():
         assert kernel["shared"] <= SHARED_LIMIT[options["arch"]], name
         assert kernel["stack"] == 0, f"{name} spills"
-        assert ("tf32" if "dtype" in options else "bf16") in kernel["products"], name
+        assert kernel["products"] == ["tf32" if exact else "bf16"], name
         assert kernel["wide_loads"] > 0, name
         assert kernel["atomics"] == 0, name
+
+
+def test_packing_compiles_to_plain_copies(compiled):
+    kernel = compiled["packing"]["pack_kernel"]
+    assert kernel["stack"] == kernel["dots"] == 0 < kernel["wide_loads"]
 
 
 def test_half_activations_are_never_loaded_one_by_one(compiled):
@@ -80,8 +90,16 @@ def test_half_activations_are_never_loaded_one_by_one(compiled):
 def test_plain_tf32_only_where_allowed(compiled):
     for name in KERNELS:
         assert compiled["fp32 on sm_86"][name]["precisions"] == ["tf32x3"], name
-        assert "tf32" in compiled["tf32"][name]["precisions"], name
-    assert "tf32x3" in compiled["tf32"]["forward_kernel"]["precisions"]  # the routing keeps fp32's accuracy
+        assert compiled["tf32"][name]["precisions"] == ["tf32"], name
+
+
+def test_fp16_keeps_tf32s_range_but_in_the_forward_projection(compiled):
+    assert [kernel["products"] for kernel in compiled["fp16"].values()] == [["f16", "tf32"], ["tf32"]]
+
+
+def test_instructions_a_token(compiled):
+    assert compiled["counts"]["Triton forward"] < 240
+    assert compiled["counts"]["Triton routing"] < 150
 
 
 def test_tensor_cores_keep_no_tf32_sum_over_the_tokens(compiled):
@@ -97,9 +115,12 @@ def test_only_plain_bf16_products_on_sm_90_leave_the_instructions_of_sm_80(compi
 
 
 def test_wgmma_avoids_what_compilers_have_got_wrong(compiled):
-    assert compiled["short tiles"]["correlation_kernel"]["wgmma_warps"] == ["4, 1"]
+    short = compiled["short tiles"]["correlation_kernel"]
+    assert (short["wgmma_warps"], short["registers_in_flight"]) == (["4, 1"], 0)
     # Before CUDA 13.3, ptxas may reuse the registers that an unfinished wgmma reads.
-    assert not any(kernel["registers_in_flight"] for call in compiled.values() for kernel in call.values())
+    assert not any(
+        kernel["registers_in_flight"] for call in WHOLE_CALLS for kernel in compiled[call].values()
+    )
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "sliced", "transposed"])

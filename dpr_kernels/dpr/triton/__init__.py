@@ -1,4 +1,4 @@
-"""The `triton` back end: one launch forward and at most three backward. See docs/triton.md."""
+"""The `triton` back end: two launches forward and at most three backward. See docs/triton.md."""
 
 from dpr_kernels.dpr.triton.calls import backward, forward
 from dpr_kernels.dpr.triton.limits import refusal

@@ -43,6 +43,7 @@ def routing_kernel(
     dy_sequence: tl.int64,
     dy_position: tl.int64,
     dy_channel: tl.int64,
+    mask: tl.tensor,
     saved: tl.tensor,
     drouting: tl.tensor,
     parameters: tl.tuple,
@@ -58,7 +59,9 @@ def routing_kernel(
         x = (x_data, x_sequence, x_position, x_channel, length)
         dy = (dy_data, dy_sequence, dy_position, dy_channel, length)
         routers = tl.num_programs(0) - side
-        route_backward(program - side, routers, x, dy, saved, drouting, parameters, grads, work, count, plan)
+        route_backward(
+            program - side, routers, x, dy, mask, saved, drouting, parameters, grads, work, count, plan
+        )
     elif side > 0:
         fold(program, parameters, work.folded, plan)
 
@@ -69,6 +72,7 @@ def correlation_kernel(
     x_sequence: tl.int64,
     x_position: tl.int64,
     x_channel: tl.int64,
+    mask: tl.tensor,
     grads: tl.tuple,
     work: tl.tuple,
     count: tl.int32,
@@ -83,7 +87,7 @@ def correlation_kernel(
         sum_partials(program, routers, grads, work, plan)
     elif work.correlation is not None:
         x = (x_data, x_sequence, x_position, x_channel, length)
-        correlate(program - side, splits, x, work, count, length, plan)
+        correlate(program - side, splits, x, mask, work, count, length, plan)
 
 
 @triton.jit(do_not_specialize=[*_DY_STRIDES, "count", "length", "splits"])
@@ -92,6 +96,7 @@ def dx_kernel(
     dy_sequence: tl.int64,
     dy_position: tl.int64,
     dy_channel: tl.int64,
+    mask: tl.tensor,
     parameters: tl.tuple,
     grads: tl.tuple,
     dx: tl.tensor,
@@ -109,4 +114,4 @@ def dx_kernel(
                 unfold(program // plan.branches, branch, splits, parameters, grads, work, plan)
     elif dx is not None:
         dy = (dy_data, dy_sequence, dy_position, dy_channel, length)
-        input_gradient(program - side, dy, parameters, dx, work, count, length, plan)
+        input_gradient(program - side, dy, mask, parameters, dx, work, count, length, plan)

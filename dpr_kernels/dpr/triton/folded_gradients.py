@@ -1,6 +1,6 @@
 """From the pre-activation's gradient to dx and the gradients of the convolutions and the projection.
 
-Triton cannot shift a tile in registers, so dz is never formed. The convolutions and the projection fold
+dz is never formed. The convolutions and the projection fold
 into one dense convolution, whose gradients are two plain matrix products. With s a tap's shift, f a context
 feature, and window[t, (s, f)] = dpreact[t + s, f], zero outside t's sequence:
 
@@ -16,16 +16,19 @@ A token's window is one contiguous run of dpreact, so it is read in place.
 import triton
 import triton.language as tl
 
-from dpr_kernels.dpr.triton.routing import gain
+from dpr_kernels.dpr.triton.routing import modulate
 from dpr_kernels.dpr.triton.tiles import (
     dot,
+    is_real,
     load_matrix,
+    load_rows,
     load_tap,
     load_tokens,
     load_vector,
+    long_dot,
     projection_tile,
     rounded,
-    store_matrix,
+    store_rows,
 )
 
 FOLD_TILE = tl.constexpr(64)
@@ -48,7 +51,7 @@ def fold(program: tl.tensor, params: tl.tuple, folded: tl.tensor, plan: tl.const
                 total += tl.load(params.proj_weight + offsets, inside, 0.0).to(tl.float32) * weights
         target = folded + step * plan.padded_context + features[:, None] + channels[None, :] * plan.window
         stored = (features < plan.padded_context)[:, None] & (channels < plan.channels)[None, :]
-        tl.store(target, rounded(total, plan.precision), stored)
+        tl.store(target, rounded(total, plan.wide_precision), stored)
 
 
 @triton.jit
@@ -71,6 +74,7 @@ def correlate(
     program: tl.tensor,
     splits: tl.tensor,
     x: tl.tuple,
+    mask: tl.tensor,
     work: tl.tuple,
     count: tl.tensor,
     length: tl.tensor,
@@ -87,22 +91,19 @@ def correlate(
     for tile in range(split, tl.cdiv(count, plan.correlate.tokens), splits):
         tokens = tile * plan.correlate.tokens + tl.arange(0, plan.correlate.tokens)
         window = _load_window(work.dpreact, tokens, columns, count, length, plan)
-        values = load_tokens(x, tokens, 0, tokens < count, channels, plan.channels, plan.x_layout)
-        values = rounded(values, plan.precision)
-        if plan.precision == "tf32":
-            # Tensor cores truncate their running sum, so a long one shrinks. bf16 is too coarse to show
-            # that, and tf32x3 adds outside them already. A plain + would be folded back into the dot.
-            total = tl.fma(dot(tl.trans(window), values, None, plan.precision), 1.0, total)
-        else:
-            total = dot(tl.trans(window), values, total, plan.precision)
+        real = is_real(mask, tokens, tokens < count)
+        values = load_tokens(x, tokens, 0, real, channels, plan.channels, plan.x_layout)
+        values = rounded(values, plan.wide_precision)
+        total = long_dot(tl.trans(window), values, total, plan.wide_precision)
     target = work.correlation + split * (plan.window * plan.channels)
-    store_matrix(target, columns, channels, plan.window, plan.channels, total)
+    store_rows(target, columns, columns < plan.window, channels, plan.channels, total)
 
 
 @triton.jit
 def input_gradient(
     program: tl.tensor,
     dy: tl.tuple,
+    mask: tl.tensor,
     params: tl.tuple,
     dx: tl.tensor,
     work: tl.tuple,
@@ -113,18 +114,22 @@ def input_gradient(
     across: tl.constexpr = (plan.channels + plan.dx.channels - 1) // plan.dx.channels
     channels = program % across * plan.dx.channels + tl.arange(0, plan.dx.channels)
     tokens = program // across * plan.dx.tokens + tl.arange(0, plan.dx.tokens)
-    rows = tokens.to(tl.int64)
+    exists = tokens < count
 
-    pi = load_matrix(work.pi, rows, tl.arange(0, plan.padded_patterns), count, plan.patterns)
-    incoming = load_tokens(dy, tokens, 0, tokens < count, channels, plan.channels, plan.dy_layout)
-    total = incoming.to(tl.float32) * gain(pi, params, channels, plan, plan.precision)
+    pi = load_rows(work.pi, tokens, exists, tl.arange(0, plan.padded_patterns), plan.patterns)
+    incoming = load_tokens(dy, tokens, 0, exists, channels, plan.channels, plan.dy_layout)
+    total = modulate(incoming.to(tl.float32), rounded(pi, plan.wide_precision), params, channels, plan)
     for first in range(0, plan.window, plan.dx.features):
         columns = first + tl.arange(0, plan.dx.features)
         window = _load_window(work.dpreact, tokens, columns, count, length, plan)
         inside = (columns < plan.window)[:, None] & (channels < plan.channels)[None, :]
         folded = tl.load(work.folded + columns[:, None] + channels[None, :] * plan.window, inside, 0.0)
-        total = dot(window, folded, total, plan.precision)
-    store_matrix(dx, rows, channels, count, plan.channels, total)
+        total = dot(window, folded, total, plan.wide_precision)
+    if mask is not None:
+        padding = exists & ~is_real(mask, tokens, exists)
+        passed = load_tokens(dy, tokens, 0, padding, channels, plan.channels, plan.dy_layout)
+        total = tl.where(padding[:, None], passed.to(tl.float32), total)
+    store_rows(dx, tokens, exists, channels, plan.channels, total)
 
 
 @triton.jit
@@ -183,6 +188,6 @@ def unfold(
             tl.store(grads.proj_weight + offsets, dproj, inside)
 
     if grads.conv_weights[branch] is not None:
-        store_matrix(grads.conv_weights[branch], channels, taps, plan.channels, width, dconv)
+        store_rows(grads.conv_weights[branch], channels, channels < plan.channels, taps, width, dconv)
     if grads.conv_biases[branch] is not None:
         tl.store(grads.conv_biases[branch] + channels, dconv_bias, channels < plan.channels)

@@ -13,10 +13,11 @@ MAX_WIDTH = 32
 MAX_PATTERNS = 64  # a token's logits stay in registers
 MAX_BRANCHES = 4  # each is unrolled
 MAX_TOKENS = 2**31 - 2**16  # a token's index has 32 bits, also in the last tile; its address has 64
+MULTIPLIES_BF16 = not INTERPRETED  # the interpreter takes its bits for an integer
 
 
 def refusal(x: Tensor, sizes: Sizes) -> str | None:
-    if INTERPRETED and x.dtype is torch.bfloat16:
+    if not MULTIPLIES_BF16 and x.dtype is torch.bfloat16:
         return "x has dtype torch.bfloat16, which Triton's interpreter multiplies wrongly"
     for name, size, most in (
         ("d", sizes.channels, MAX_CHANNELS),

@@ -14,24 +14,42 @@ def load_vector(vector: tl.tensor, index: tl.tensor, size: tl.constexpr) -> tl.t
 
 
 @triton.jit
+def load_rows(
+    matrix: tl.tensor, rows: tl.tensor, wanted: tl.tensor, columns: tl.tensor, width: tl.constexpr
+) -> tl.tensor:
+    """Of a matrix with a row for each token."""
+    pointers = matrix + rows.to(tl.int64)[:, None] * width + columns[None, :]
+    return tl.load(pointers, wanted[:, None] & (columns < width)[None, :], 0.0).to(tl.float32)
+
+
+@triton.jit
+def store_rows(
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    wanted: tl.tensor,
+    columns: tl.tensor,
+    width: tl.constexpr,
+    values: tl.tensor,
+) -> None:
+    pointers = matrix + rows.to(tl.int64)[:, None] * width + columns[None, :]
+    tl.store(pointers, values, wanted[:, None] & (columns < width)[None, :])
+
+
+@triton.jit
 def load_matrix(
     matrix: tl.tensor, rows: tl.tensor, columns: tl.tensor, height: tl.tensor, width: tl.constexpr
 ) -> tl.tensor:
+    """Of a matrix whose offsets fit in 32 bits."""
     inside = (rows < height)[:, None] & (columns < width)[None, :]
     return tl.load(matrix + rows[:, None] * width + columns[None, :], inside, 0.0).to(tl.float32)
 
 
 @triton.jit
-def store_matrix(
-    matrix: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    height: tl.tensor,
-    width: tl.constexpr,
-    values: tl.tensor,
-) -> None:
-    inside = (rows < height)[:, None] & (columns < width)[None, :]
-    tl.store(matrix + rows[:, None] * width + columns[None, :], values, inside)
+def is_real(mask: tl.tensor, rows: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    """Which rows of x exist and are not padding."""
+    if mask is not None:
+        exists = tl.load(mask + rows, exists, 0) != 0
+    return exists
 
 
 @triton.jit
@@ -83,6 +101,8 @@ def rounded(values: tl.tensor, precision: tl.constexpr) -> tl.tensor:
     """`values` as an operand of `dot`."""
     if precision == "bf16":
         operand = values.to(tl.bfloat16)
+    elif precision == "fp16":
+        operand = values.to(tl.float16)
     elif precision == "tf32" and values.dtype == tl.float32:
         # Tensor cores truncate to TF32, which would bias every sum: add half a last place first.
         # That is done in floating point, as an integer carry would turn a NaN into zero.
@@ -101,10 +121,22 @@ def pinned(tile: tl.tensor) -> tl.tensor:
     Left alone, the compiler makes that move at the loads instead, which sends every tap of a convolution
     through shared memory. It does not look past a reduction, and one over a single element is free.
     """
-    return tl.sum(tl.reshape(tile, (tile.shape[0], tile.shape[1], 1)), 2)
+    return tl.sum(tl.reshape(tile, tile.shape + (1,)), -1)  # noqa: RUF005
 
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, precision: tl.constexpr) -> tl.tensor:
     """total + a @ b on tensor cores, summed in fp32, for operands that are already `rounded`."""
     return tl.dot(a, b, total, input_precision="tf32x3" if precision == "tf32x3" else "tf32")
+
+
+@triton.jit
+def long_dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, precision: tl.constexpr) -> tl.tensor:
+    """`dot`, for a sum over all the tokens."""
+    if precision == "tf32":
+        # Tensor cores truncate their running sum, so a long one shrinks. bf16 is too coarse to show
+        # that, and tf32x3 adds outside them already. A plain + would be folded back into the dot.
+        total = tl.fma(dot(a, b, None, precision), 1.0, total)
+    else:
+        total = dot(a, b, total, precision)
+    return total
