@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from dpr.hosts import decay, latecomer, neuralforecast, transformers
+from dpr.hosts import ddp, neuralforecast, optimiser_hook, transformers
 from dpr.hosts.attachment import Attachment, FollowedByDPR, Link, PrecededByDPR
 from dpr.hosts.layout import Layout
 from dpr.hosts.mixins import Mixin, SkipsDPR, mix_in, mix_out, subclass
@@ -60,7 +60,7 @@ def attach_dpr(
     if (weight := next(weights, None)) is not None:
         defaults |= {"device": weight.device, "dtype": weight.dtype}
     layer = DPR(_width(owner, site, axes) if d_model is None else d_model, **defaults | layer_options)
-    groups = latecomer.ddp_groups(model, owner)
+    groups = ddp.process_groups(model, owner)
 
     # Nothing below can fail, so a refusal leaves the model as it was.
     owner.dpr = layer.train(owner.training)
@@ -72,7 +72,8 @@ def attach_dpr(
     arguments = {"head": site.heads, "layout": axes.text, "d_model": layer.d_model}
     arguments |= {name: value for name, value in layer_options.items() if name not in ("device", "dtype")}
     vars(owner)["_dpr_attachment"] = Attachment(owner, list(heads.values()), arguments)
-    latecomer.admit(owner, groups)
+    ddp.synchronise(layer, groups)
+    optimiser_hook.add_owner(owner)
     return layer
 
 
@@ -83,9 +84,9 @@ def detach_dpr(model: nn.Module) -> DPR:
         advice = ": pass one model at a time" if owners else ""
         raise ValueError(f"this {type(model).__name__} has {len(owners) or 'no'} attached DPR layers{advice}")
     owner = owners[0]
-    latecomer.release(owner)
-    decay.release(owner.dpr)
-    layer, attachment = owner.dpr, vars(owner).pop("_dpr_attachment")
+    attachment = vars(owner).pop("_dpr_attachment")
+    ddp.stop_synchronising(attachment.layer)
+    optimiser_hook.remove(owner, attachment.layer)
     for handle in attachment.handles:
         handle.remove()
     for module in owner.modules():
@@ -93,8 +94,7 @@ def detach_dpr(model: nn.Module) -> DPR:
             del vars(module)["_dpr_layer"], vars(module)["_dpr_link"]
             mix_out(module)
     mix_out(owner)
-    del owner.dpr
-    return layer
+    return owner._modules.pop("dpr", attachment.layer)  # which the user may have deleted
 
 
 def load_neuralforecast(path: str | os.PathLike[str], **options: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dpr.hosts import decay, outputs
+from dpr.hosts import optimiser_hook, outputs
 from dpr.hosts.layout import Layout
 from dpr.hosts.mixins import Mixin
 from dpr.hosts.paths import first_parameter, follow
@@ -58,11 +58,11 @@ class Attachment:
             owner.register_forward_hook(self.check_called),
             owner.register_load_state_dict_pre_hook(self.complete_checkpoint),
         ]
-        decay.spare(self.layer)
+        optimiser_hook.add_layer(self.layer)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        decay.spare(self.layer)  # of a copy, or of a model that a new process loads
+        optimiser_hook.add_layer(self.layer)  # of a copy, or of a model that a new process loads
 
     def arguments_json(self) -> str:
         """What attaches the same layer again. Its sizes may be NumPy's numbers."""

@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 from torch import Tensor, nn
 
 from dpr.hosts.mixins import Mixin
@@ -29,7 +28,7 @@ class SavesDPR(Mixin):
             "model_class": metadata["model_class"] + _NOTICE,
             "shared": json.dumps({"dpr": ["dpr"]}),  # a tied weight, which the rebuilt model must have
         }
-        return safetensors.torch.save(tensors, metadata | marks)
+        return _pack(tensors, metadata | marks)
 
 
 def load(folder: Path, **options: Any) -> tuple[Any, list[tuple[nn.Module, dict, dict[str, Tensor]]]]:
@@ -44,7 +43,7 @@ def load(folder: Path, **options: Any) -> tuple[Any, list[tuple[nn.Module, dict,
             if "dpr" in metadata:
                 weights = {key[4:]: tensors.pop(key) for key in list(tensors) if key.startswith("dpr.")}
                 adapters.append((index, json.loads(metadata["dpr"]), weights))
-                file.write_bytes(safetensors.torch.save(tensors, json.loads(metadata["before_dpr"])))
+                file.write_bytes(_pack(tensors, json.loads(metadata["before_dpr"])))
         forecaster = NeuralForecast.load(plain, **options)
     # It keeps the models to start again from, and the copies of them that it runs.
     lists = forecaster.models_init, forecaster.models
@@ -59,6 +58,14 @@ def _model_files(folder: Path) -> Iterator[Path]:
     return (file for file in files if file.stem not in ("dataset", "configuration"))
 
 
+def _pack(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
+    import safetensors.torch  # neuralforecast brings it, and other hosts do without
+
+    return safetensors.torch.save(tensors, metadata)
+
+
 def _unpack(data: bytes) -> tuple[dict[str, Tensor], dict[str, str]]:
+    import safetensors.torch
+
     header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
     return safetensors.torch.load(data), header.get("__metadata__", {})

@@ -1,12 +1,17 @@
 """Optimisers that know nothing of the adapter."""
 
 import copy
+import gc
 import pickle
+from collections import OrderedDict
+from weakref import WeakSet
 
 import pytest
 import torch
+from torch.optim import optimizer
 
 from dpr import attach_dpr, detach_dpr
+from dpr.hosts import optimiser_hook
 from tests.hosts.net import Net
 
 
@@ -91,3 +96,65 @@ def test_a_compiled_step_is_checked_and_spares_the_layer_too(x):
     optimiser = torch.optim.SGD(model.parameters(), 0.1, weight_decay=0.1)
     expected = train(twin, torch.optim.SGD(in_two_groups(twin, 0), 0.1, weight_decay=0.1), x)
     torch.testing.assert_close(train(model, optimiser, x, compiled(optimiser)), expected)
+
+
+@pytest.fixture
+def global_hooks(monkeypatch):
+    """PyTorch's hooks on all optimisers, as in a process where no other test has left an adapter."""
+    monkeypatch.setattr(optimizer, "_global_optimizer_pre_hooks", hooks := OrderedDict())
+    monkeypatch.setattr(optimiser_hook, "_LAYERS", WeakSet())
+    monkeypatch.setattr(optimiser_hook, "_handle", None)
+    return hooks
+
+
+def adapted():
+    attach_dpr(model := Net(), head="head")
+    return model
+
+
+def test_the_one_hook_goes_with_the_last_adapter(global_hooks):
+    for _ in range(2):
+        first, second = adapted(), adapted()
+        twin = copy.deepcopy(first)
+        for model in first, second, twin:
+            assert len(global_hooks) == 1
+            detach_dpr(model)
+        assert not global_hooks
+
+
+def test_the_hook_goes_with_a_model_that_is_dropped(global_hooks):
+    model = adapted()
+    assert global_hooks
+    del model
+    gc.collect()
+    assert not global_hooks
+
+
+def test_a_model_that_is_collected_during_a_step_does_not_break_it(global_hooks):
+    models = [adapted()]
+    optimizer.register_optimizer_step_pre_hook(lambda *_: (models.clear(), gc.collect()) and None)
+    optimizer.register_optimizer_step_pre_hook(lambda *_: models.append("the next hook ran"))
+    torch.optim.SGD(Net().parameters()).step()
+    assert models == ["the next hook ran"]
+
+
+@pytest.mark.parametrize(
+    "lose", [lambda m: delattr(m, "dpr"), lambda m: setattr(m, "dpr", torch.nn.Identity())]
+)
+def test_a_model_that_lost_its_layer_troubles_no_optimiser(global_hooks, x, lose):
+    model, other = adapted(), Net()
+    lose(model)
+    before = other.head.weight.clone()
+    train(other, torch.optim.SGD(other.parameters(), 0.1, weight_decay=0.1), x)
+    assert not torch.equal(other.head.weight, before)
+    torch.optim.SGD(model.parameters()).step()
+    detach_dpr(model)
+    assert not global_hooks
+
+
+def test_ordinary_use_does_not_scan_the_heap(x, monkeypatch):
+    monkeypatch.delattr(gc, "get_objects")
+    model, other = adapted(), Net()
+    for each in other, model:
+        train(each, torch.optim.SGD(each.parameters(), 0.1), x)
+    assert detach_dpr(model).gamma != 0
