@@ -11,14 +11,6 @@ from dpr.data.windows import Windows
 from dpr.layer import DPR, dpr_layers
 
 
-def keep_freed_memory() -> None:
-    """Stop glibc from returning each batch's activations to the system, and faulting them in again.
-
-    It keeps twice the largest block that was ever freed, counting blocks of up to 32 MiB (see mallopt).
-    """
-    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
-
-
 @torch.no_grad()
 def score(
     model: nn.Module,
@@ -32,7 +24,6 @@ def score(
     `observe` is given each batch's inputs and absolute errors, which are NaN where the target is missing.
     """
     model.eval()
-    keep_freed_memory()
     sums = torch.zeros(4, dtype=torch.float64, device=windows.view.device)
     for inputs, targets in windows.batches(batch_size):
         errors = (model(inputs.clone() if observe else inputs) - targets).abs_()  # it may write to them

@@ -7,30 +7,17 @@ Heavy imports go inside `run`, so that `dpr --help` is instant.
 import argparse
 import atexit
 import gc
-import importlib
 import io
-import os
 import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from dpr.text import printable
+from dpr.cli import bench, demo, diagnose, fit, galaxy, info, pcr, predict
+from dpr.cli.terminal import emit, note
 
-COMMANDS = ("fit", "predict", "pcr", "diagnose", "galaxy", "demo", "bench", "info")
-
-
-def note(message: object) -> None:
-    """Write one line to standard error."""
-    print(printable(" ".join(str(message).strip().split("\n"))), file=sys.stderr)
-
-
-def emit(text: str = "", end: str = "\n") -> None:
-    """Write to standard output. A reader that stops early, as `head` does, is no error."""
-    try:
-        print(text, end=end, flush=True)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits
+_MODULES = (fit, predict, pcr, diagnose, galaxy, demo, bench, info)
+COMMANDS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
 
 
 class _Version(argparse.Action):
@@ -53,12 +40,10 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="dpr", description="Fused kernels for Dynamic Pattern Recalibration.")
     parser.add_argument("--version", action=_Version, nargs=0, help="print the version, and exit")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name in COMMANDS:
-        module = importlib.import_module(f"dpr.cli.{name}")
+    for name, module in COMMANDS.items():
         summary = (module.__doc__ or "").partition("\n")[0]
         command = commands.add_parser(name, help=summary, description=module.__doc__)
         module.add_arguments(command)
-        command.set_defaults(_run=module.run)
     return parser
 
 
@@ -67,17 +52,25 @@ def _skip_last_collection() -> None:
         gc.freeze()
 
 
+def _tune_process() -> None:
+    """What a command may do to its own process, and a library may not."""
+    gc.set_threshold(10_000)  # spare it scanning torch's objects as they load, and at exit
+    atexit.register(_skip_last_collection)
+    # glibc would return each batch's activations to the system, and fault them in again. It keeps twice
+    # the largest block that was ever freed, counting blocks of up to 32 MiB (see mallopt).
+    bytes(31 << 20)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    if argv is None:  # the process is ours, so spare it scanning torch's objects as they load, and at exit
-        gc.set_threshold(10_000)
-        atexit.register(_skip_last_collection)
+    if argv is None:
+        _tune_process()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a file or a pipe gets UTF-8, whatever the locale is
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     args = _parser().parse_args(argv)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: note(f"dpr {args.command}: warning: {message}")
         try:
-            return args._run(args)
+            return COMMANDS[args.command].run(args)
         except (ValueError, OSError, RuntimeError, MemoryError) as error:
             # RuntimeError is how a forced back end refuses, and how torch runs out of memory.
             note(f"dpr {args.command}: error: {str(error) or type(error).__name__}")

@@ -5,7 +5,7 @@ import itertools
 import os
 from pathlib import Path
 
-from dpr.cli import emit
+from dpr.cli.terminal import emit
 from dpr.outputs import check_folder
 from dpr.text import printable
 

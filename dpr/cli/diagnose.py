@@ -10,7 +10,8 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dpr.cli import emit, note, reading
+from dpr.cli import reading
+from dpr.cli.terminal import emit, note
 from dpr.text import printable
 
 if TYPE_CHECKING:

@@ -9,7 +9,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from dpr.cli import note, output, reading
+from dpr.cli import output, reading
+from dpr.cli.terminal import note
 
 _RECIPE = {
     "epochs": (int, "the most passes over the data; training may stop sooner"),

@@ -9,7 +9,7 @@ import json
 from pathlib import Path
 
 from dpr import outputs
-from dpr.cli import emit, note
+from dpr.cli.terminal import emit, note
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from dpr.cli import emit
+from dpr.cli.terminal import emit
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

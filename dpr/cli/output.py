@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from dpr.cli import emit
+from dpr.cli.terminal import emit
 from dpr.text import printable
 
 if TYPE_CHECKING:

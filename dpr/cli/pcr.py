@@ -6,7 +6,8 @@ The result is a run like any other, for `dpr predict`.
 import argparse
 from pathlib import Path
 
-from dpr.cli import note, output, reading
+from dpr.cli import output, reading
+from dpr.cli.terminal import note
 
 _OPTIONS = ("experts", "rank", "k", "routing", "joint", "seed")
 

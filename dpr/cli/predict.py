@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dpr import outputs
-from dpr.cli import emit, note, reading
+from dpr.cli import reading
+from dpr.cli.terminal import emit, note
 from dpr.data.options import listed
 from dpr.text import as_cell
 

@@ -11,7 +11,7 @@ from torch import nn
 from tqdm import tqdm
 
 from dpr.data.windows import Windows
-from dpr.scoring import keep_freed_memory, score
+from dpr.scoring import score
 from dpr.training import distributed
 from dpr.training.checkpoint import Checkpoint
 from dpr.training.learner import Learner
@@ -43,7 +43,6 @@ def train(
     """
     seed, schedule = torch.initial_seed(), recipe.schedule(len(training), training.view.shape[-1])
     learner, history = Learner(model, recipe, schedule.learning_rate), History()
-    keep_freed_memory()
     file = None
     if checkpoint:
         data = [*_rows(training), *_rows(validation)]
