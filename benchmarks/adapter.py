@@ -21,10 +21,10 @@ from typing import Any
 from unittest import mock
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dpr import DPR, attach_dpr
+from dpr.bench.baselines import conv1d_form
 from dpr.bench.cases import Case
 from dpr.hosts.site import locate
 from dpr.layer import dpr_layers
@@ -60,15 +60,18 @@ class EagerDPR(nn.Module):
         self.weights = fused
 
     def forward(self, x: Tensor) -> Tensor:
-        w, series = self.weights, x.flatten(0, -3).mT
-        convs = zip(w.conv_weights, w.conv_biases, strict=True)
-        branches = [
-            F.conv1d(series, weight, bias, padding="same", groups=w.d_model) for weight, bias in convs
-        ]
-        z = (branches[0] if len(branches) == 1 else torch.cat(branches, 1)).mT
-        context = F.normalize(F.gelu(F.linear(z, w.proj_weight, w.proj_bias)), dim=-1)
-        routing = (w.tau * (context @ F.normalize(w.centroids, dim=-1).T)).softmax(-1)
-        return x * (1 + w.gamma * (routing @ w.basis)).view(x.shape)
+        names = (
+            "conv_weights",
+            "conv_biases",
+            "proj_weight",
+            "proj_bias",
+            "centroids",
+            "basis",
+            "tau",
+            "gamma",
+        )
+        arguments = {name: getattr(self.weights, name) for name in (*names, "causal", "top_k")}
+        return conv1d_form(x=x.flatten(0, -3), **arguments).view(x.shape)
 
 
 class Heads(nn.Module):
