@@ -39,7 +39,7 @@ def _convolve(
     row = packed_taps(packed, plan) + plan.tap_rows[branch] * plan.packed_channels + channels[None, :]
     width: tl.constexpr = plan.widths[branch]
     first: tl.constexpr = before - plan.lefts[branch]
-    z = ()
+    z: tl.tuple = ()
     for token in tl.static_range(first, first + strip):
         total = tl.broadcast_to(tl.load(row), window[0].shape)
         for at in tl.static_range(token, token + width):
@@ -69,7 +69,7 @@ def _project(
     preact = tl.full((starts.shape[0] * strip, plan.forward.features), 0, tl.float32)
     for first in range(0, plan.channels, plan.forward.channels):
         channels = first + tl.arange(0, plan.forward.channels)
-        window = ()
+        window: tl.tuple = ()
         for at in tl.static_range(len(loaded)):
             values = load_tokens(x, starts, at - before, loaded[at], channels, plan.channels, plan.x_layout)
             window += (values.to(plan.conv_dtype),)
@@ -104,7 +104,7 @@ def _forward(
     strips = tl.program_id(0) * count + tl.arange(0, count)
     sequence, position = strips // each, strips % each * strip + plan.history
     starts = sequence * rows_each + position
-    loaded = ()
+    loaded: tl.tuple = ()
     for shift in tl.static_range(-before, strip + after):
         inside = (sequence < sequences) & (position + shift >= 0) & (position + shift < rows_each)
         loaded += (is_real(mask, starts + shift, inside),)

@@ -111,7 +111,7 @@ def _tiles(
 
     if not few_patterns:  # several [tokens, K] tiles are live at once, so these are short
         routing = Tile(1024 // patterns, _fit(channels, 32), _fit(context, 64 if bf16 else 16))
-    elif fast and context <= 64 and 128 < channels <= 256:
+    elif fast and half_x and context <= 64 and 128 < channels <= 256:
         routing = Tile(128, 128, _fit(context, 64), warps=8)
     elif fast:
         routing = Tile(64 if context <= 64 else 32, _fit(channels, 64), _fit(context, 128))

@@ -145,7 +145,7 @@ def route_backward(
     squares = centroid_squares(params, plan.routing.features, plan)
     scales = inverse_norm(squares)
 
-    dbasis = (tl.full((plan.routing.channels, plan.padded_patterns), 0, tl.float32),)
+    dbasis: tl.tuple = (tl.full((plan.routing.channels, plan.padded_patterns), 0, tl.float32),)
     for _ in tl.static_range(1, tl.constexpr(plan.held_channel_blocks)):
         dbasis += (dbasis[0],)
     dcentroids = tl.full((plan.routing.features, plan.padded_patterns), 0, tl.float32)
