@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpr.bench.cases import Case, default_device, half_dtype, leaves
+from dpr.bench.cases import Case, default_device, half_dtype, trainable
 from dpr.bench.ridge import RidgeCase
 from dpr_kernels import fused_dpr, sparse_ridge_solve
 
@@ -16,6 +16,7 @@ CASES = [
     Case(23, 12, 256),
     Case(3, 67, 77, (1, 4, 15), patterns=5, causal=True),
     Case(9, 1, 16, (3,), patterns=2),
+    Case(5, 9, 40, masked=True, top_k=2, step=True),
 ]
 RIDGE_CASES = [
     RidgeCase(37, 4, 2),
@@ -27,7 +28,9 @@ PAST_TRITON = [RidgeCase(2, 11, 9), RidgeCase(2, 64, 2), RidgeCase(1, 23, 1), Ri
 
 
 def _finish(case: object, outputs: Sequence[Tensor], arguments: dict[str, Any]) -> None:
-    gradients = torch.autograd.grad(outputs, list(leaves(arguments).values()), [t.detach() for t in outputs])
+    gradients = torch.autograd.grad(
+        outputs, list(trainable(arguments).values()), [t.detach() for t in outputs]
+    )
     if not all(t.cpu().isfinite().all() for t in (*outputs, *gradients)):
         raise SystemExit(f"{case} gave a value that is not finite")
 

@@ -53,7 +53,12 @@ def gpu_parts(capability: str, huge: bool = False) -> list[Part]:
             command = [*sanitizer, *python("benchmarks.exercise", backend)]
             parts.append(Part(f"{tool} {backend}", 3, command, exact_allocations))
     parts += [Part(f"training {backend}", 2, python("benchmarks.training", backend)) for backend in BACKENDS]
-    for label, dtype in (("half", []), ("float32", ["--dtype", "float32"])):
+    half = "bfloat16" if float(capability) >= 8 else "float16"
+    for label, dtype in (
+        ("half", []),
+        ("autocast", ["--autocast", half]),
+        ("float32", ["--dtype", "float32"]),
+    ):
         for backend, share in zip(BACKENDS, (7, 3), strict=True):  # the second reuses the compiled baselines
             command = python("dpr", "bench", "--json", "--backend", backend, *dtype)
             parts.append(Part(f"bench {label} {backend}", share, command))

@@ -17,7 +17,8 @@ RIDGE_CONTENDERS = ["sparse_ridge_solve", "eager, solve_ex", "eager, elimination
 @functools.lru_cache(maxsize=1)
 def prepared(module, case):
     arguments = case.arguments(DEVICE)
-    return arguments, module.checked_contenders(arguments, ["auto"], compiled=True)[0]
+    precision = [case.precision] if module is compare else []
+    return arguments, module.checked_contenders(arguments, ["auto"], True, *precision)[0]
 
 
 def run(benchmark, module, case, which, contender):

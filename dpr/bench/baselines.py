@@ -7,19 +7,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Convolutions = Callable[[Tensor, list[Tensor], list[Tensor], bool], Tensor]
+Convolutions = Callable[[Tensor, list[Tensor], list[Tensor], list[tuple[int, int]]], Tensor]
 
 
-def _padding(width: int, causal: bool) -> tuple[int, int]:
+def _padding(width: int, causal: bool, history: int) -> tuple[int, int]:
+    """Negative where a convolution has no use for the first rows of a state."""
     left = width - 1 if causal else (width - 1) // 2
-    return left, width - 1 - left
+    return left - history, width - 1 - left
 
 
-def _conv1d(x: Tensor, weights: list[Tensor], biases: list[Tensor], causal: bool) -> Tensor:
+def _conv1d(
+    x: Tensor, weights: list[Tensor], biases: list[Tensor], paddings: list[tuple[int, int]]
+) -> Tensor:
     channels_first = x.transpose(1, 2)
     branches = []
-    for weight, bias in zip(weights, biases, strict=True):
-        left, right = _padding(weight.shape[-1], causal)
+    for weight, bias, (left, right) in zip(weights, biases, paddings, strict=True):
         if left == right:
             branches.append(F.conv1d(channels_first, weight, bias, padding=left, groups=len(weight)))
         else:
@@ -27,22 +29,32 @@ def _conv1d(x: Tensor, weights: list[Tensor], biases: list[Tensor], causal: bool
     return torch.cat(branches, 1).transpose(1, 2)
 
 
-def _shifted_sums(x: Tensor, weights: list[Tensor], biases: list[Tensor], causal: bool) -> Tensor:
+def _shifted_sums(
+    x: Tensor, weights: list[Tensor], biases: list[Tensor], paddings: list[tuple[int, int]]
+) -> Tensor:
     branches = []
-    for weight, z in zip(weights, biases, strict=True):
-        padded = F.pad(x, (0, 0, *_padding(weight.shape[-1], causal)))
+    for weight, z, padding in zip(weights, biases, paddings, strict=True):
+        padded = F.pad(x, (0, 0, *padding))
+        length = padded.shape[1] - weight.shape[-1] + 1
         for tap, column in enumerate(weight[:, 0].T.contiguous()):
-            z = z + padded[:, tap : tap + x.shape[1]] * column
+            z = z + padded[:, tap : tap + length] * column
         branches.append(z)
     return torch.cat(branches, -1)
 
 
 def _dpr(convolutions: Convolutions, a: dict[str, Any]) -> Tensor:
-    x = a["x"]
-    z = convolutions(x, a["conv_weights"], a["conv_biases"], a["causal"])
+    x, mask, state = a["x"], a.get("mask"), a.get("state")
+    rows = x if mask is None else x.masked_fill(~mask[..., None], 0)
+    if state is not None:
+        rows = torch.cat([state.to(x.dtype), rows], 1)
+    paddings = [_padding(w.shape[-1], a["causal"], rows.shape[1] - x.shape[1]) for w in a["conv_weights"]]
+    z = convolutions(rows, a["conv_weights"], a["conv_biases"], paddings)
     context = F.gelu(F.linear(z, a["proj_weight"], a["proj_bias"]))
-    cosines = F.linear(F.normalize(context, dim=-1), F.normalize(a["centroids"], dim=-1))
-    return x * (1 + a["gamma"] * ((a["tau"] * cosines).softmax(-1) @ a["basis"]))
+    logits = a["tau"] * F.linear(F.normalize(context, dim=-1), F.normalize(a["centroids"], dim=-1))
+    if a.get("top_k"):
+        logits = logits.masked_fill(logits < logits.topk(a["top_k"]).values[..., -1:], -torch.inf)
+    routing = logits.softmax(-1) if mask is None else logits.softmax(-1) * mask[..., None]
+    return x * (1 + a["gamma"] * (routing @ a["basis"]))
 
 
 def conv1d_form(**arguments: Any) -> Tensor:

@@ -18,11 +18,23 @@ class Case:
     causal: bool = False
     transposed: bool = False  # x is a view of [N, d, L], as a Conv1d leaves it
     frozen: bool = False  # only x wants a gradient
+    autocast: str | None = (
+        None  # its dtype, for an fp32 x such as LayerNorm hands on; a half x implies its own
+    )
+    masked: bool = False  # each sequence ends in padding, of up to half its length
+    top_k: int | None = None
+    step: bool = False  # a causal call that continues from a state
 
     def __str__(self) -> str:
         shape = f"{self.sequences} x {self.length} x {self.channels}"
-        flags = [name for name in ("causal", "transposed", "frozen") if getattr(self, name)]
+        flags = [name for name in ("causal", "transposed", "frozen", "masked", "step") if getattr(self, name)]
+        flags += [f"{name} {value}" for name in ("autocast", "top_k") if (value := getattr(self, name))]
         return ", ".join([shape, f"kernels {self.kernels}", f"K = {self.patterns}", self.dtype, *flags])
+
+    @property
+    def precision(self) -> torch.dtype:
+        """Of the large products, and so of the autocast that the call runs under."""
+        return getattr(torch, self.autocast or self.dtype)
 
     @property
     def tokens(self) -> int:
@@ -39,7 +51,8 @@ class Case:
     def flops(self, backward: bool) -> int:
         """The fewest that the convolutions and products need. Recomputing earns nothing."""
         d, k, context = self.channels, self.patterns, self.context
-        taps = sum(min(width, self.length) for width in self.kernels)  # the others meet padding
+        rows = self.length + self.step * (max(self.kernels) - 1)
+        taps = sum(min(width, rows) for width in self.kernels)  # the others meet padding
         # Branches that see no neighbours fold into one projection.
         perceive = d * context if taps == len(self.kernels) else d * (taps + len(self.kernels) * context)
         forward = 2 * (perceive + context * k + k * d + d)
@@ -60,7 +73,7 @@ class Case:
 
         d, features, context = self.channels, len(self.kernels) * self.channels, self.context
         x = draw(self.sequences, self.length, d).detach().to(getattr(torch, self.dtype))
-        return {
+        arguments = {
             "x": (x.mT.contiguous().mT if self.transposed else x).requires_grad_(),
             "conv_weights": [draw(d, 1, k, scale=k**-0.5) for k in self.kernels],
             "conv_biases": [draw(d, scale=0.1) for _ in self.kernels],
@@ -70,8 +83,15 @@ class Case:
             "basis": draw(self.patterns, d),
             "tau": torch.tensor(3.0, device=device, requires_grad=not self.frozen),
             "gamma": torch.tensor(0.8, device=device, requires_grad=not self.frozen),
-            "causal": self.causal,
+            "causal": self.causal or self.step,
+            "top_k": self.top_k,
         }
+        if self.masked:
+            lengths = torch.randint((self.length + 1) // 2, self.length + 1, (len(x), 1), generator=generator)
+            arguments["mask"] = (torch.arange(self.length) < lengths).to(device)
+        if self.step:
+            arguments["state"] = draw(self.sequences, max(self.kernels) - 1, d).detach().to(x.dtype)
+        return arguments
 
 
 def leaves(arguments: dict[str, Any]) -> dict[str, Tensor]:
@@ -103,9 +123,13 @@ def standard_cases(device: torch.device) -> list[Case]:
         half = str(half_dtype(device)).removeprefix("torch.")
         return [
             Case(27584, 12, 256, dtype=half),  # DPRNet on Traffic: 32 windows of 862 channels
+            Case(27584, 12, 256, autocast=half),  # what DPRNet's layer gets under autocast
             Case(27584, 12, 256),
             Case(224, 12, 256, dtype=half),
             Case(32, 192, 512, dtype=half),
+            Case(32, 192, 512, dtype=half, masked=True),
+            Case(27584, 12, 256, dtype=half, top_k=2),
+            Case(64, 1, 256, dtype=half, step=True),
         ]
     return [
         Case(224, 12, 256),  # DPRNet on ETT: 32 windows of 7 channels
@@ -114,4 +138,7 @@ def standard_cases(device: torch.device) -> list[Case]:
         Case(32, 192, 512),
         Case(32, 192, 64),
         Case(2568, 12, 128, (1,)),
+        Case(224, 12, 256, masked=True),
+        Case(224, 12, 256, top_k=2),
+        Case(64, 1, 256, step=True),
     ]

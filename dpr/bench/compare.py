@@ -62,8 +62,8 @@ def autocast(dtype: torch.dtype, device: torch.device) -> contextlib.AbstractCon
     return torch.autocast(device.type, dtype, enabled=dtype is not torch.float32, cache_enabled=False)
 
 
-def _autocasting(op: Op, x: Tensor) -> Op:
-    return op if x.dtype is torch.float32 else autocast(x.dtype, x.device)(op)  # type: ignore[operator]
+def _autocasting(op: Callable, dtype: torch.dtype, device: torch.device) -> Op:
+    return op if dtype is torch.float32 else autocast(dtype, device)(op)  # type: ignore[operator]
 
 
 def forget_compiled() -> None:
@@ -74,24 +74,31 @@ def forget_compiled() -> None:
     )
 
 
-def _multiplies_natively(x: Tensor) -> bool:
+def _multiplies_natively(dtype: torch.dtype, device: torch.device) -> bool:
     """Without instructions for a half type, PyTorch's products take several times as long as in fp32."""
-    if not x.is_cpu or x.dtype is torch.float32:
+    if device.type != "cpu" or dtype is torch.float32:
         return True
-    kind = "bf16" if x.dtype is torch.bfloat16 else "fp16"
+    kind = "bf16" if dtype is torch.bfloat16 else "fp16"
     found = any(kind in name and present for name, present in torch.cpu.get_capabilities().items())
     return found and torch.backends.cpu.get_cpu_capability() != "AVX2"
 
 
-def _contenders(arguments: dict[str, Any], names: Sequence[str], compiled: bool) -> Iterator[tuple[str, Op]]:
+def _contenders(
+    arguments: dict[str, Any], dtype: torch.dtype, names: Sequence[str], compiled: bool
+) -> Iterator[tuple[str, Op]]:
     """`fused_dpr` on each named back end, then PyTorch's forms."""
-    x = arguments["x"]
+    precision = dtype, arguments["x"].device
     for backend in names:
         op = functools.partial(fused_dpr, backend=backend)
-        yield f"fused_dpr ({backend_for(**arguments, backend=backend)})", _autocasting(op, x)
+        chosen = _autocasting(backend_for, *precision)(**arguments, backend=backend)
+        yield f"fused_dpr ({chosen})", _autocasting(op, *precision)
 
     def prepared(form: Op, finish: Callable[[Op], Op] = lambda op: op) -> Op:
-        return _autocasting(finish(form), x) if _multiplies_natively(x) else finish(in_float32(form))
+        return (
+            _autocasting(finish(form), *precision)
+            if _multiplies_natively(*precision)
+            else finish(in_float32(form))
+        )
 
     yield "eager, Conv1d", prepared(conv1d_form)
     if not compiled:
@@ -107,11 +114,12 @@ def _is_fused(label: str) -> bool:
 
 
 def checked_contenders(
-    arguments: dict[str, Any], names: Sequence[str], compiled: bool
+    arguments: dict[str, Any], names: Sequence[str], compiled: bool, precision: torch.dtype | None = None
 ) -> tuple[dict[str, Op], dict[str, float]]:
     """The contenders by label, and each one's worst error. Raises if one is wrong."""
-    ops, exact = dict(_contenders(arguments, names, compiled)), exact_results(arguments)
-    dtype, worst = arguments["x"].dtype, {}
+    dtype = precision or arguments["x"].dtype
+    ops, exact = dict(_contenders(arguments, dtype, names, compiled)), exact_results(arguments)
+    worst = {}
     for label, op in ops.items():
         found = errors(op, arguments, exact)
         # PyTorch's forms need only show that they compute the same op: cuDNN rounds fp32 to TF32, and under
@@ -186,7 +194,7 @@ def measure(
     seconds: float = 3.0,
 ) -> Result:
     arguments = case.arguments(device)
-    ops, worst = checked_contenders(arguments, names, compiled)
+    ops, worst = checked_contenders(arguments, names, compiled, case.precision)
     least = {}
     if ceiling:
         work = case.bytes_moved if ceiling.unit == "B/s" else case.flops

@@ -1,5 +1,6 @@
 """The seeded cases of a sweep. Every axis is stratified, so even a few cases reach both ends of each."""
 
+import itertools
 import math
 import random
 from dataclasses import replace
@@ -56,7 +57,12 @@ def dpr_cases(seed: int, count: int, half: str = "bfloat16") -> list[Case]:
         draws.one_in(5),  # transposed
         draws.one_in(5),  # frozen
     )
-    ones = [Case(1, *values) for values in zip(*axes, strict=True)]
+    plain, more = [Case(1, *values) for values in zip(*axes, strict=True)], Draws(f"features {seed}", count)
+    steps = itertools.cycle((True, False))  # among the causal cases
+    ones = [
+        replace(one, masked=masked, top_k=2 if hard else None, step=one.causal and next(steps))
+        for one, masked, hard in zip(plain, more.one_in(5), more.one_in(5), strict=True)
+    ]
     filling = [MAX_BYTES // one.bytes for one in ones]
     allowed = [max(1, MAX_FLOPS // one.flops(backward=False)) for one in ones]
     fractions = draws.fractions()

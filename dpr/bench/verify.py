@@ -12,6 +12,7 @@ from dpr_kernels import fused_dpr
 # Relative L2 error of (the output, each gradient).
 TOLERANCES = {torch.float32: (1e-5, 1e-4), torch.float16: (2e-3, 1e-2), torch.bfloat16: (1e-2, 5e-2)}
 _CHUNK_ELEMENTS = 1 << 22  # the reference takes whole sequences in chunks, to bound its memory
+_CLEAR_LEAD = 0.9  # where a pattern's weight is over this share of another's, rounding may swap their ranks
 
 
 class WrongAnswerError(RuntimeError):
@@ -32,7 +33,9 @@ def _incoming(y: Tensor) -> Tensor:
 def as_double(value: Any) -> Any:
     if isinstance(value, list):
         return [as_double(tensor) for tensor in value]
-    return value.detach().double().requires_grad_(value.requires_grad) if isinstance(value, Tensor) else value
+    if isinstance(value, Tensor) and value.is_floating_point():
+        return value.detach().double().requires_grad_(value.requires_grad)
+    return value
 
 
 def relative_error(value: Tensor, expected: Tensor) -> float:
@@ -40,17 +43,28 @@ def relative_error(value: Tensor, expected: Tensor) -> float:
     return float((value - expected).norm() / (expected.norm() or 1))
 
 
+def _exact_chunk(arguments: dict[str, Any]) -> dict[str, Tensor]:
+    """A token that `top_k` could route either way is not `counted`: its y and its dy are taken as zero."""
+    arguments = {name: as_double(value) for name, value in arguments.items()} | {"backend": "reference"}
+    k, counted = arguments.get("top_k"), torch.ones_like(arguments["x"][..., :1], dtype=torch.bool)
+    if k and k < len(arguments["basis"]):
+        weights = (
+            fused_dpr(**arguments | {"top_k": None}, return_routing=True)[1].sort(descending=True).values
+        )
+        counted = weights[..., k, None] <= _CLEAR_LEAD * weights[..., k - 1, None]
+    return {"counted": counted} | results(lambda **call: fused_dpr(**call) * counted, arguments, None)
+
+
 def exact_results(arguments: dict[str, Any]) -> dict[str, Tensor]:
-    x = arguments["x"]
-    exact = {name: as_double(value) for name, value in arguments.items() if name != "x"}
+    x, batched = arguments["x"], {"x", "mask", "state"} & set(arguments)
+    size = max(1, _CHUNK_ELEMENTS // x[0].numel())
     chunks = [
-        results(fused_dpr, {**exact, "x": as_double(piece), "backend": "reference"}, None)
-        for piece in x.split(max(1, _CHUNK_ELEMENTS // x[0].numel()))
+        _exact_chunk(arguments | {name: arguments[name][start : start + size] for name in batched})
+        for start in range(0, len(x), size)
     ]
     pieces = {name: [chunk[name] for chunk in chunks] for name in chunks[0]}
-    return {
-        name: torch.cat(p) if name in ("y", "grad x") else torch.stack(p).sum(0) for name, p in pieces.items()
-    }
+    per_token = ("counted", "y", "grad x")
+    return {name: torch.cat(p) if name in per_token else torch.stack(p).sum(0) for name, p in pieces.items()}
 
 
 def errors(
@@ -58,10 +72,11 @@ def errors(
 ) -> dict[str, float]:
     """The relative L2 error of y and of each gradient."""
     exact = exact or exact_results(arguments)
-    actual = results(op, arguments, _incoming(exact["y"]))
+    counted = exact.get("counted", True)
+    actual = results(lambda **call: op(**call) * counted, arguments, _incoming(exact["y"]))
     found = {name: relative_error(value, exact[name]) for name, value in actual.items()}
     with torch.no_grad():  # which may be other code
-        return found | {"y without gradients": relative_error(op(**arguments), exact["y"])}
+        return found | {"y without gradients": relative_error(op(**arguments) * counted, exact["y"])}
 
 
 def judge(label: str, found: dict[str, float], tolerances: tuple[float, float]) -> float:

@@ -14,11 +14,21 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from dpr.cli import emit, note
+from dpr.cli.terminal import emit, note
 
 # Past these, PyTorch's forms and the fp64 check run out of memory or compile for hours.
 _MAX_ELEMENTS, _MAX_CHANNELS, _MAX_TAPS, _MAX_COUNT = 1 << 28, 16384, 256, 1024
-_DPR_OPTIONS = ("kernels", "patterns", "causal", "transposed", "frozen")
+_DPR_OPTIONS = (
+    "kernels",
+    "patterns",
+    "causal",
+    "transposed",
+    "frozen",
+    "autocast",
+    "masked",
+    "top_k",
+    "step",
+)
 _SWEEP_CASES = 24
 # The kernels follow ATen's choice of instruction set.
 _ONLY_AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
@@ -57,6 +67,10 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--op", choices=["dpr", "ridge"], default="dpr", help="default dpr")
     which = parser.add_mutually_exclusive_group()
@@ -74,6 +88,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--causal", action="store_true", default=None)
     parser.add_argument("--transposed", action="store_true", default=None, help="x is a view of [N, D, L]")
     parser.add_argument("--frozen", action="store_true", default=None, help="only x wants a gradient")
+    parser.add_argument("--autocast", choices=["bfloat16", "float16"], help="an fp32 x under this autocast")
+    parser.add_argument("--masked", action="store_true", default=None, help="sequences end in padding")
+    parser.add_argument("--top-k", type=_count, metavar="K", help="route each token to its K best patterns")
+    parser.add_argument("--step", action="store_true", default=None, help="causal, continuing from a state")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: a GPU where there is one")
     parser.add_argument("--backend", action="append", help="the op's; may be repeated (default auto)")
     parser.add_argument("--threads", type=_count, help="default: torch's")
@@ -97,7 +115,7 @@ def _ridge(args: argparse.Namespace, device: Any) -> tuple[list[Any], Callable[.
 
     for name in _DPR_OPTIONS:
         if getattr(args, name) is not None:
-            raise ValueError(f"--{name} is for --op dpr")
+            raise ValueError(f"{_flag(name)} is for --op dpr")
     if args.dtype not in (None, "float32", "float64"):
         raise ValueError(f"--dtype is {args.dtype}, but should be float32 or float64 with --op ridge")
     return cases(args.shape or SHAPES[: None if args.all else 1]), measure
@@ -131,8 +149,14 @@ def run(args: argparse.Namespace) -> int:
     changes = {name: value for name, value in given.items() if value is not None}
     if args.sweep and changes:
         raise ValueError(
-            f"--{next(iter(changes))} cannot be given with --sweep, which draws it for each case"
+            f"{_flag(next(iter(changes)))} cannot be given with --sweep, which draws it for each case"
         )
+    if args.autocast and changes.setdefault("dtype", "float32") != "float32":
+        raise ValueError(
+            f"--autocast is for an fp32 input; one of --dtype {args.dtype} runs under its own autocast"
+        )
+    if args.dtype and args.op == "dpr":
+        changes.setdefault("autocast", None)
     if args.seed is not None and not args.sweep:
         raise ValueError("--seed is for --sweep")
     device = _device(args)

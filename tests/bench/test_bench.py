@@ -5,7 +5,7 @@ import torch
 
 from dpr.bench import compare, timing, verify
 from dpr.bench.baselines import FORMS
-from dpr.bench.cases import Case
+from dpr.bench.cases import Case, standard_cases
 from dpr.bench.ridge import RidgeCase
 from dpr.cli import main
 from dpr_kernels import fused_dpr, sparse_ridge_solve
@@ -28,15 +28,25 @@ def scripted_times(monkeypatch):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("causal", [False, True])
-def test_the_baselines_compute_the_op(form, causal):
-    arguments = Case(3, 9, 20, (1, 4, 7), causal=causal).arguments(CPU)
+@pytest.mark.parametrize(
+    "options", [{}, {"causal": True}, {"masked": True, "top_k": 2}, {"step": True, "masked": True}], ids=str
+)
+def test_the_baselines_compute_the_op(form, options):
+    arguments = Case(3, 9, 20, (1, 4, 7), **options).arguments(CPU)
     assert max(verify.errors(FORMS[form], arguments).values()) < 1e-5
 
 
 def test_the_check_adds_up_its_chunks(monkeypatch):
     monkeypatch.setattr(verify, "_CHUNK_ELEMENTS", 400)
-    assert max(verify.errors(fused_dpr, Case(7, 9, 20).arguments(CPU)).values()) < 1e-5
+    assert (
+        max(verify.errors(fused_dpr, Case(7, 9, 20, masked=True, step=True).arguments(CPU)).values()) < 1e-5
+    )
+
+
+def test_the_check_leaves_out_near_ties_and_still_sees_wrong_routing():
+    arguments = Case(40, 9, 20, top_k=2, dtype="bfloat16").arguments(CPU)
+    assert verify.errors(compare.autocast(torch.bfloat16, CPU)(FORMS["Conv1d"]), arguments)["y"] < 1e-2
+    assert verify.errors(lambda **call: fused_dpr(**call | {"top_k": 3}), arguments)["y"] > 5e-2
 
 
 @pytest.mark.parametrize("factor", [1.001, float("nan")])
@@ -54,7 +64,7 @@ def test_a_wrong_kernel_is_not_timed(monkeypatch, capsys, factor):
 
 
 def test_a_baseline_is_not_judged_on_its_half_precision_sums(monkeypatch):
-    monkeypatch.setattr(compare, "_multiplies_natively", lambda x: True)
+    monkeypatch.setattr(compare, "_multiplies_natively", lambda *_: True)
     arguments = Case(17, 6, 17, (8, 11), 6, "bfloat16").arguments(CPU)
     ops, worst = compare.checked_contenders(arguments, ["auto"], compiled=False)
     assert worst["eager, Conv1d"] < 5e-2 < max(verify.errors(ops["eager, Conv1d"], arguments).values())
@@ -91,15 +101,41 @@ def test_work_that_folds_away_earns_no_flops():
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_json_holds_the_users_case(scripted_times, capsys, dtype):
-    flags = ["--causal", "--transposed", "--frozen"]
+    flags = ["--causal", "--transposed", "--frozen", "--masked", "--top-k", "2", "--step"]
     assert main([*SMALL, "--kernels", "2,5", "--patterns", "3", *flags, "--dtype", dtype, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     (result,) = report["results"]
-    assert list(result["case"].values()) == [3, 9, 64, [2, 5], 3, dtype, True, True, True]
-    fused, eager, _ = result["rows"]
-    assert fused["contender"] == "fused_dpr (cpu)"
-    assert fused["saved_for_backward"] == (0.25 if dtype == "float32" else 0.5) < eager["saved_for_backward"]
+    assert list(result["case"].values()) == [
+        3,
+        9,
+        64,
+        [2, 5],
+        3,
+        dtype,
+        True,
+        True,
+        True,
+        None,
+        True,
+        2,
+        True,
+    ]
+    assert result["rows"][0]["contender"] == "fused_dpr (cpu)"
     assert report["machine"]["torch"] == torch.__version__
+
+
+@pytest.mark.parametrize(
+    ("option", "saved"), [([], 0.25), (["--dtype", "bfloat16"], 0.5), (["--autocast", "bfloat16"], 0.25)]
+)
+def test_what_is_saved_for_backward(scripted_times, capsys, option, saved):
+    assert main([*SMALL, *option, "--json"]) == 0
+    fused, eager, _ = json.loads(capsys.readouterr().out)["results"][0]["rows"]
+    assert fused["saved_for_backward"] == saved < eager["saved_for_backward"]
+
+
+def test_a_gpus_standard_cases_include_fp32_under_autocast(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    assert Case(27584, 12, 256, autocast="bfloat16") in standard_cases(torch.device("cuda"))
 
 
 def test_the_table(scripted_times, capsys):

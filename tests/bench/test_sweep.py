@@ -26,7 +26,7 @@ def test_a_sweep_reaches_both_ends_of_every_axis(seed):
     assert min(case.sequences for case in cases) == 1
     assert 0.99 * draws.MAX_BYTES < max(case.bytes for case in cases) <= draws.MAX_BYTES
     assert all(case.sequences == 1 or case.flops(backward=False) <= draws.MAX_FLOPS for case in cases)
-    for axis in ("causal", "transposed", "frozen", "dtype"):
+    for axis in ("causal", "transposed", "frozen", "dtype", "masked", "top_k", "step"):
         assert len({getattr(case, axis) for case in cases}) == 2
 
 

@@ -39,7 +39,15 @@ def test_a_part_that_hangs_is_ended():
 def test_each_back_end_gets_every_part():
     names = [part.name for part in gpu.gpu_parts("9.0")]
     for backend in ("triton", "cuda"):
-        for job in ("contract", "memcheck", "racecheck", "training", "bench half", "bench float32"):
+        for job in (
+            "contract",
+            "memcheck",
+            "racecheck",
+            "training",
+            "bench half",
+            "bench autocast",
+            "bench float32",
+        ):
             assert f"{job} {backend}" in names
     assert {"bench ridge", "sweep dpr", "sweep ridge"} <= set(names)
 
