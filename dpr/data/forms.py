@@ -29,7 +29,7 @@ def flattened(frame: pd.DataFrame, options: ReadOptions, notes: list[str]) -> pd
     index, name = frame.index, str(frame.index.name)
     has_role = name in (*(options.time or ()), *(options.id or ())) or any(r.fullmatch(name) for r in _ROLES)
     numeric = index.nlevels == 1 and index.dtype.kind in "iuf"
-    if numeric and options.time is None and numbers_a_calendar(index.to_series()):  # or a slice's row numbers
+    if numeric and options.time is None and numbers_a_calendar(index[:100_000].to_series()):
         has_role |= not any(AXIS_NAME.fullmatch(str(key)) or holds_dates(each) for key, each in frame.items())
     if has_role or not numeric:
         levels = index.to_frame(index=False).set_axis([name or "" for name in index.names], axis=1)
