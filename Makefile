@@ -19,6 +19,7 @@ lint: .venv/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: build
 	$(BIN)/pytest benchmarks --benchmark-only --benchmark-columns=median,iqr,rounds

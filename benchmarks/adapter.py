@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from dpr import DPR, attach_dpr
 from dpr.bench.baselines import conv1d_form
 from dpr.bench.cases import Case
-from dpr.hosts.site import locate
+from dpr.hosts.heads import find_heads
 from dpr.layer import dpr_layers
 from dpr_kernels import cpu_peak_flops
 from dpr_kernels.dpr import cpu
@@ -35,6 +35,7 @@ sys.path.append(str(Path(sys.prefix) / "hosts"))  # where `make test` installs t
 
 B, L, H = 32, 96, 96
 WARM_UP, LEAST_ROUNDS = 2, 9
+_ARGUMENTS = ("conv_weights", "conv_biases", "proj_weight", "proj_bias", "centroids", "basis", "tau", "gamma")
 # Widths from 16 to 512, and every layout of the table.
 CASES: dict[str, dict[str, Any]] = {
     "built_in-PatchTST": {"d_model": 128},
@@ -60,18 +61,8 @@ class EagerDPR(nn.Module):
         self.weights = fused
 
     def forward(self, x: Tensor) -> Tensor:
-        names = (
-            "conv_weights",
-            "conv_biases",
-            "proj_weight",
-            "proj_bias",
-            "centroids",
-            "basis",
-            "tau",
-            "gamma",
-        )
-        arguments = {name: getattr(self.weights, name) for name in (*names, "causal", "top_k")}
-        return conv1d_form(x=x.flatten(0, -3), **arguments).view(x.shape)
+        arguments = {name: getattr(self.weights, name) for name in _ARGUMENTS}
+        return conv1d_form(x=x.flatten(0, -3), causal=False, **arguments).view(x.shape)
 
 
 class Heads(nn.Module):
@@ -90,7 +81,7 @@ def variants(host: str, channels: int) -> tuple[list[nn.Module], list[Tensor]]:
     zoo: Any = importlib.import_module("tests.hosts.zoo")
     zoo.B, zoo.C, zoo.L, zoo.H, zoo.LABEL = B, channels, L, H, L // 2
     case = zoo.build(host, **CASES[host])
-    site = locate(case.model, None, None)
+    site = find_heads(case.model, None, None)
     assert site.host is not None
     paths = site.heads[-1:] if site.host.last_only else site.heads
     heads = [case.model.get_submodule(path) for path in paths]

@@ -22,7 +22,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from dpr.data.table import as_table
+from dpr.tables.table import as_table
 
 EUROPEAN = {"sep": ";", "decimal": ",", "encoding": "cp1252"}
 

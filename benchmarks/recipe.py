@@ -17,11 +17,12 @@ import pandas as pd
 import torch
 
 from dpr import DPRNet
-from dpr.data.splits import default_lookback, split_rows
-from dpr.data.table import as_table
-from dpr.data.windows import Scaler, Windows
-from dpr.scoring import DPRWatch, score
-from dpr.training import Recipe, seeded, train
+from dpr.common.seeding import seeded
+from dpr.tables.splits import default_lookback, split_rows
+from dpr.tables.table import as_table
+from dpr.training import Recipe, train
+from dpr.training.scoring import DPRWatch, score
+from dpr.training.windows import Scaler, Windows
 
 RESULTS = Path(__file__).parent / "results" / "recipe.jsonl"
 HORIZONS = {"national_illness": 24, "COVID19": 7, "Sunspots": 12, "NABCPU": 24, "VIX": 96, "ETTh1": 96}

@@ -16,7 +16,7 @@ import pandas as pd
 from statsmodels.datasets import co2, elec_equip, elnino, macrodata, sunspots
 
 from dpr import Forecaster, read_table
-from dpr.data.splits import split_rows
+from dpr.tables.splits import split_rows
 
 
 def tables(folder: Path) -> Iterator[tuple[str, pd.DataFrame, int]]:

@@ -22,7 +22,7 @@ from dpr.bench.timing import median_seconds
 class EagerDPR(DPR):
     """The layer as its paper writes it."""
 
-    def forward(self, x: Tensor, return_routing: bool = False) -> Tensor:
+    def forward(self, x: Tensor, return_routing: bool = False, *, mask: Tensor | None = None) -> Tensor:
         convs = {"conv_weights": list(self.conv_weights), "conv_biases": list(self.conv_biases)}
         rest = dict(self.named_parameters(recurse=False))
         return conv1d_form(x=x.flatten(0, -3), causal=self.causal, **convs, **rest).view_as(x)

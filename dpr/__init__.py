@@ -6,8 +6,6 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from dpr.adapter import attach_dpr as attach_dpr
     from dpr.adapter import detach_dpr as detach_dpr
-    from dpr.data.table import read_table as read_table
-    from dpr.diagnostics import diagnose as diagnose
     from dpr.forecaster import Forecaster as Forecaster
     from dpr.layer import DPR as DPR
     from dpr.layer import orthogonal_loss as orthogonal_loss
@@ -17,12 +15,14 @@ if TYPE_CHECKING:
     from dpr.models import ITransformer as ITransformer
     from dpr.models import PatchTST as PatchTST
     from dpr.pcr import PCR as PCR
+    from dpr.tables.diagnostics import diagnose as diagnose
+    from dpr.tables.table import read_table as read_table
 
 # Imported on first use: `from dpr import DPR` must not pay for pandas, nor `dpr --help` for torch.
 _NAMES = {
     "dpr.adapter": ("attach_dpr", "detach_dpr"),
-    "dpr.data.table": ("read_table",),
-    "dpr.diagnostics": ("diagnose",),
+    "dpr.tables.table": ("read_table",),
+    "dpr.tables.diagnostics": ("diagnose",),
     "dpr.forecaster": ("Forecaster",),
     "dpr.layer": ("DPR", "orthogonal_loss", "record_routing"),
     "dpr.models": ("DLinear", "DPRNet", "ITransformer", "PatchTST"),

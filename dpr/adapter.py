@@ -10,9 +10,9 @@ from torch.nn.parameter import is_lazy
 
 from dpr.hosts import ddp, neuralforecast, optimiser_hook, transformers
 from dpr.hosts.attachment import Attachment, FollowedByDPR, Link, PrecededByDPR
+from dpr.hosts.heads import Heads, Site, find_heads, width_of
 from dpr.hosts.layout import Layout
 from dpr.hosts.mixins import Mixin, SkipsDPR, mix_in, mix_out, subclass
-from dpr.hosts.site import Heads, Site, locate, width_of
 from dpr.layer import DPR
 
 
@@ -39,7 +39,7 @@ def attach_dpr(
     """
     if isinstance(model, nn.Module) and _has_dpr(model):
         raise ValueError(f"this {type(model).__name__} already has DPR, and takes no second layer")
-    site = locate(model, head, layout)
+    site = find_heads(model, head, layout)
     owner, host = model.get_submodule(site.root), site.host
     if not site.heads:
         raise ValueError("DLinear has no hidden state for DPR to recalibrate; PCR can correct it")

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dpr.checks import check_counts, check_range
+from dpr.common.checks import check_counts, check_range
 from dpr_kernels import backend_for, fused_dpr
 
 torch.fx.wrap("fused_dpr")  # `symbolic_trace` records one call, and does not look inside

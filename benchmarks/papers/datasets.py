@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.papers.sources import GALAXIES, SOURCES, TOY, Source
-from dpr import galaxy
-from dpr.data.options import ReadOptions
-from dpr.data.table import as_table
+from dpr.pcr import galaxy
+from dpr.tables.read_options import ReadOptions
+from dpr.tables.table import as_table
 
 _MOST_BYTES = 100 << 20  # ten times the largest download
 

@@ -19,8 +19,9 @@ import torch
 from torch import nn
 
 from benchmarks.pcr.tasks import SETS, Task, batches, least_squares_dlinear, mse, record
-from dpr import PCR, DPRNet, PatchTST, galaxy
+from dpr import PCR, DPRNet, PatchTST
 from dpr.bench.timing import median_seconds
+from dpr.pcr import galaxy
 
 
 def fit_and_test(pcr: PCR, task: Task, most: int | None, **options: Any) -> dict[str, Any]:

@@ -10,10 +10,11 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from dpr import DLinear, galaxy
+from dpr import DLinear
 from dpr.bench.machine import describe_machine
-from dpr.data.splits import split_rows
-from dpr.data.windows import Scaler, Windows
+from dpr.pcr import galaxy
+from dpr.tables.splits import split_rows
+from dpr.training.windows import Scaler, Windows
 
 RESULTS = Path(__file__).parents[1] / "results" / "pcr.jsonl"
 

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from dpr.cli import bench, demo, diagnose, fit, galaxy, info, pcr, predict
-from dpr.cli.terminal import emit, note
+from dpr.cli.terminal import emit, naming_flags, note
 
 _MODULES = (fit, predict, pcr, diagnose, galaxy, demo, bench, info)
 COMMANDS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
@@ -67,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a file or a pipe gets UTF-8, whatever the locale is
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     args = _parser().parse_args(argv)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), naming_flags(args):
         warnings.showwarning = lambda message, *_, **__: note(f"dpr {args.command}: warning: {message}")
         try:
             return COMMANDS[args.command].run(args)

@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 
 from dpr.cli.terminal import emit
-from dpr.outputs import check_folder
-from dpr.text import printable
+from dpr.common.atomic_files import check_folder
+from dpr.common.messages import printable
 
 _HORIZON, _LOOKBACK = 52, 104  # weeks: one year, from the two before it
 _LEVEL = 80

@@ -10,13 +10,13 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dpr.cli import reading
+from dpr.cli.read_flags import add_read_flags, read_options
 from dpr.cli.terminal import emit, note
-from dpr.text import printable
+from dpr.common.messages import printable
 
 if TYPE_CHECKING:
-    from dpr.diagnostics import Diagnosis, Summary
     from dpr.plots import VolatilityPanel
+    from dpr.tables.diagnostics import Diagnosis, Summary
 
 _GUIDE = """\
 ADF p: above 0.05, the level may wander like a random walk. Entropy: 0 is one cycle, near 1 is noise.
@@ -41,18 +41,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--window", metavar="STEPS", type=int, help="VoV's rolling window (one day, from 12 to 256 steps)"
     )
-    reading.add_arguments(parser)
+    add_read_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    from dpr.diagnostics import examine, ranked
+    from dpr.tables.diagnostics import examine, ranked
 
     if args.plot:
         from dpr.plots import figure_saver, volatility_figure
 
         save = figure_saver(args.plot, overwrite=args.overwrite)
 
-    options, several = reading.options(args), len(args.files) > 1
+    options, several = read_options(args), len(args.files) > 1
     labels = _labels(args.files)
     summaries, panels = [], []
     for file, label in zip(args.files, labels, strict=True):

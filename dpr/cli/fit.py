@@ -9,7 +9,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from dpr.cli import output, reading
+from dpr.cli.read_flags import add_read_flags, read_options
+from dpr.cli.save_run import save_run
 from dpr.cli.terminal import note
 
 _RECIPE = {
@@ -51,23 +52,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", metavar="S", type=int, default=0, help="the random seed (0)")
     add("--device", help="cpu, cuda or cuda:N (a GPU where there is one)")
     add("--backend", default="auto", help="DPR's back end: auto, reference, cpu, triton or cuda")
-    reading.add_arguments(parser)
+    add_read_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    from dpr.data.table import as_table
     from dpr.forecaster import Forecaster
     from dpr.forecaster.networks import choose_device
-    from dpr.run_writer import claim
-    from dpr.runs import checkpoint_in
+    from dpr.forecaster.run_format import checkpoint_in
+    from dpr.forecaster.run_writer import lock_run_folder
+    from dpr.tables.table import as_table
     from dpr.training import is_leader, processes
 
-    with claim(args.out, args.overwrite, args.resume) if is_leader() else contextlib.nullcontext() as writer:
+    lock = lock_run_folder(args.out, args.overwrite, args.resume) if is_leader() else contextlib.nullcontext()
+    with lock as writer:
         with processes(choose_device(args.device)) as device:
             forecaster = Forecaster(args.horizon, args.lookback, args.model, device=device, **_settings(args))
-            table = as_table(
-                args.file, options=reading.options(args), as_they_stand=args.protocol is not None
-            )
+            table = as_table(args.file, options=read_options(args), as_they_stand=args.protocol is not None)
             resume = writer is not None and writer.resuming
             if writer and args.resume:
                 note(
@@ -83,7 +83,7 @@ def run(args: argparse.Namespace) -> int:
             except TypeError as error:  # how a model refuses an option's value of the wrong kind
                 raise ValueError(error) from error
         if writer:
-            output.save_run(forecaster, writer, None if args.no_plots else table, args.level)
+            save_run(forecaster, writer, None if args.no_plots else table, args.level)
     return 0
 
 

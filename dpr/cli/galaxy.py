@@ -8,8 +8,8 @@ import argparse
 import json
 from pathlib import Path
 
-from dpr import outputs
 from dpr.cli.terminal import emit, note
+from dpr.common import atomic_files
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,16 +25,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dpr import galaxy
+    from dpr.pcr import galaxy
 
     out: Path = args.out
-    outputs.check_csv(out, "the series", args.overwrite)
+    atomic_files.check_csv(out, "the series", args.overwrite)
     errors = galaxy.exact_errors(args.separation, args.channels, args.lookback, args.horizon)
     series = galaxy.generate(args.separation, args.channels, args.steps, args.seed)
-    outputs.write_csv(out, galaxy.as_csv(series), args.overwrite)
+    atomic_files.write_csv(out, galaxy.as_csv(series), args.overwrite)
 
     note(f"Wrote {args.steps:,} rows of {args.channels:,} channels to {out}")
     settings = ("separation", "channels", "steps", "seed", "lookback", "horizon")
-    show = note if outputs.descriptor(out) == 1 else emit  # or it would end the CSV
+    show = note if atomic_files.descriptor_of(out) == 1 else emit  # or it would end the CSV
     show(json.dumps(errors | {name: getattr(args, name) for name in settings}))
     return 0

@@ -6,7 +6,8 @@ The result is a run like any other, for `dpr predict`.
 import argparse
 from pathlib import Path
 
-from dpr.cli import output, reading
+from dpr.cli.read_flags import add_read_flags, read_keywords
+from dpr.cli.save_run import save_run
 from dpr.cli.terminal import note
 
 _OPTIONS = ("experts", "rank", "k", "routing", "joint", "seed")
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--joint", action="store_true", default=None, help="go on to train the model too, with the experts")
     add("--seed", metavar="S", type=int, help="the random seed (the run's)")
-    reading.add_arguments(parser)
+    add_read_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -41,13 +42,13 @@ def run(args: argparse.Namespace) -> int:
     if args.add_channels and options:
         raise ValueError(f"--add-channels keeps the run's experts, so it takes no --{next(iter(options))}")
     from dpr.forecaster import Forecaster, summary
-    from dpr.run_writer import claim
+    from dpr.forecaster.run_writer import lock_run_folder
 
     frozen = Forecaster.load(args.run, device=args.device)
-    with claim(args.out, args.overwrite) as writer:
-        table = frozen.read(args.file, new_columns=args.add_channels, **reading.given(args))
+    with lock_run_folder(args.out, args.overwrite) as writer:
+        table = frozen.read(args.file, new_columns=args.add_channels, **read_keywords(args))
         corrected = frozen.add_channels(table) if args.add_channels else frozen.fit_pcr(table, **options)
         for line in summary.what_was_read(corrected.metrics["data"], corrected.columns):
             note(line)
-        output.save_run(corrected, writer, None if args.no_plots else corrected.read(table))
+        save_run(corrected, writer, None if args.no_plots else corrected.read(table))
     return 0

@@ -8,19 +8,22 @@ import csv
 import functools
 import io
 import os
+import re
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dpr import outputs
-from dpr.cli import reading
+from dpr.cli.read_flags import add_read_flags, read_keywords
 from dpr.cli.terminal import emit, note
-from dpr.data.options import listed
-from dpr.text import as_cell
+from dpr.common import atomic_files
+from dpr.common.messages import listed, printable
 
 if TYPE_CHECKING:
     import numpy as np
     import pandas as pd
+
+# Where a cell starts, or would in a spreadsheet that splits at semicolons. A plain number is no formula.
+_FORMULA = re.compile(r"(^|;)(?![-+][\d.]+$)(?=[\s\"]*[-+=@\uff0b\uff0d\uff1d\uff20])")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--show", metavar="NAME", action="append", help="a column to draw; may be repeated (the first eight)")
     add("--overwrite", action="store_true", help="replace the files that --out and --plot name")
     add("--device", default="cpu", help="cpu, cuda or cuda:N (cpu: one forecast is too small for a GPU)")
-    reading.add_arguments(parser)
+    add_read_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -53,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     from dpr.forecaster import Forecaster, summary
 
     forecaster = Forecaster.load(args.run, device=args.device)
-    table = forecaster.read(args.file, **reading.given(args))
+    table = forecaster.read(args.file, **read_keywords(args))
     for remark in table.notes:  # first, as they may explain a refusal
         note(remark)
     text = _as_csv(forecaster.predict(table, level=args.level))
@@ -67,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
         level = f"{args.level:g}"
         note(summary.coverage({level: held[level]} if level in held else held))
     if args.out:
-        outputs.write_csv(args.out, [text.encode()], args.overwrite)
+        atomic_files.write_csv(args.out, [text.encode()], args.overwrite)
     else:
         emit(text, end="")
     return 0
@@ -77,7 +80,7 @@ def _check_out(args: argparse.Namespace) -> None:
     for other, role in ((args.file, "the table to forecast from"), (args.plot, "the plot's name too")):
         if other and _same_file(other, args.out):
             raise ValueError(f"{args.out} is {role}; choose another name for the forecast")
-    outputs.check_csv(args.out, "the forecast", args.overwrite)
+    atomic_files.check_csv(args.out, "the forecast", args.overwrite)
 
 
 def _same_file(one: Path, other: Path) -> bool:
@@ -90,10 +93,10 @@ def _same_file(one: Path, other: Path) -> bool:
 def _as_csv(forecast: "pd.DataFrame") -> str:
     """Numbers keep all their digits. Names, which a long table has in its cells too, stay text."""
     ids = max((place + 1 for place, dtype in enumerate(forecast.dtypes) if dtype.kind != "f"), default=0)
-    names = forecast.iloc[:, :ids].astype(object).map(functools.cache(as_cell), na_action="ignore")
+    names = forecast.iloc[:, :ids].astype(object).map(functools.cache(_as_cell), na_action="ignore")
     labels = zip(forecast.index.astype(str), names.to_numpy(object, na_value=""), strict=True)
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerow(map(as_cell, [forecast.index.name or "time", *forecast]))
+    csv.writer(text, lineterminator="\n").writerow(map(_as_cell, [forecast.index.name or "time", *forecast]))
     starter = csv.writer(text, lineterminator=",")
     for (time, cells), line in zip(labels, _as_lines(forecast.iloc[:, ids:].to_numpy()), strict=True):
         starter.writerow([time, *cells])
@@ -109,3 +112,8 @@ def _as_lines(numbers: "np.ndarray") -> list[str]:
     cells = pa.array(numbers.ravel(), from_pandas=True).cast(pa.string()).fill_null("")
     rows = pa.ListArray.from_arrays(range(0, numbers.size + 1, numbers.shape[1]), cells)
     return pc.binary_join(rows, ",").to_pylist()
+
+
+def _as_cell(text: object) -> str:
+    """Make `text` printable, and put an apostrophe before what a spreadsheet would run as a formula."""
+    return _FORMULA.sub(r"\1'", printable(text))

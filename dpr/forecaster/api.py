@@ -13,22 +13,23 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from dpr import runs
-from dpr.checks import check_choice, check_counts
-from dpr.data.options import ReadOptions, listed
-from dpr.data.splits import PROTOCOLS, Split, split_rows
-from dpr.data.table import ArrowTable, Table, as_table
-from dpr.forecaster import correcting, prediction, summary
+from dpr.common.checks import check_choice, check_counts
+from dpr.common.messages import listed
+from dpr.common.seeding import seeded
+from dpr.forecaster import pcr_fitting, prediction, run_format, summary
 from dpr.forecaster.assessment import assess
 from dpr.forecaster.dataset import Dataset, check_size, check_targets, prepare
 from dpr.forecaster.fitted import Fitted
+from dpr.forecaster.intervals import Coverage, check_level
 from dpr.forecaster.networks import Blueprint, choose_device, shapes_checked
-from dpr.forecaster.seen import check_unseen
-from dpr.intervals import Coverage, check_level
+from dpr.forecaster.run_writer import lock_run_folder
+from dpr.forecaster.seen_rows import check_unseen
 from dpr.models import FIT_OPTIONS
-from dpr.run_writer import claim
-from dpr.scoring import score
-from dpr.training import Recipe, is_leader, seeded, train
+from dpr.tables.read_options import ReadOptions
+from dpr.tables.splits import PROTOCOLS, Split, split_rows
+from dpr.tables.table import ArrowTable, Table, as_table
+from dpr.training import Recipe, is_leader, train
+from dpr.training.scoring import score
 from dpr_kernels import backends
 
 if TYPE_CHECKING:
@@ -160,7 +161,7 @@ class Forecaster:
         `options` are the keyword arguments of `dpr.PCR` and of its `fit`, such as `experts` and `joint`.
         """
         dataset, options = self.prepare(data), {"seed": self.seed, **options}
-        return self._holding(correcting.fit(self._fitted, dataset, self._batch_size(self.columns), options))
+        return self._holding(pcr_fitting.fit(self._fitted, dataset, self._batch_size(self.columns), options))
 
     def add_channels(self, data: Data, **reading: Any) -> Self:
         """Return a copy that also forecasts the columns of `data` that are new. Needs `fit_pcr`.
@@ -169,9 +170,10 @@ class Forecaster:
         """
         fitted, table = self._fitted, self.read(data, new_columns=True, **reading)
         task = self.horizon, fitted.lookback, self.protocol, fitted.name, self.device
-        channels = correcting.joined(fitted, prepare(table, *task).channels)
+        channels = pcr_fitting.with_new_channels(fitted, prepare(table, *task).channels)
         dataset = prepare(as_table(table, channels.names), *task, channels)
-        return self._holding(correcting.extend(fitted, dataset, self._batch_size(channels.names), self.seed))
+        batch_size = self._batch_size(channels.names)
+        return self._holding(pcr_fitting.add_channels(fitted, dataset, batch_size, self.seed))
 
     def predict(self, data: Data, *, level: float | None = None, **reading: Any) -> pd.DataFrame:
         """Forecast the rows after the table's last, in its own units and indexed by their times.
@@ -216,28 +218,28 @@ class Forecaster:
         self, data: Data, *, level: float | None = 80, show: Sequence[str] | None = None, **reading: Any
     ) -> "Figure":
         """Draw the forecast after the last rows, for the channels named in `show`, or the first eight."""
-        from dpr.forecaster import pictures
+        from dpr.forecaster import plotting
 
         table = self.read(data, **reading)
-        return pictures.forecast(self._fitted, table, level, show, self.device)
+        return plotting.forecast(self._fitted, table, level, show, self.device)
 
     def plot_training(self) -> "Figure":
-        from dpr.forecaster import pictures
+        from dpr.forecaster import plotting
 
-        return pictures.training(self._fitted)
+        return plotting.training(self._fitted)
 
     def plot_routing(self, data: Data, *, show: str | None = None, **reading: Any) -> "Figure":
         """Draw which patterns DPR chose over the last rows of the channel `show`, or of the first."""
-        from dpr.forecaster import pictures
+        from dpr.forecaster import plotting
 
         table = self.read(data, **reading)
-        return pictures.routing(self._fitted, table, show, self._batch_size(table.names), self.device)
+        return plotting.routing(self._fitted, table, show, self._batch_size(table.names), self.device)
 
     def plot_experts(self) -> "Figure":
         """Draw which columns use which of PCR's experts."""
-        from dpr.forecaster import pictures
+        from dpr.forecaster import plotting
 
-        return pictures.experts(self._fitted)
+        return plotting.experts(self._fitted)
 
     def read(self, data: Data, *, new_columns: bool = False, **reading: Any) -> Table:
         """Read the model's columns of `data` as `fit` read its own. The other methods take the result.
@@ -259,7 +261,7 @@ class Forecaster:
     def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
         """Write the run to a folder that is new or empty, unless `overwrite`."""
         record, tensors = self.stored()
-        with claim(folder, overwrite) as writer:
+        with lock_run_folder(folder, overwrite) as writer:
             writer.write(record, tensors)
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -280,7 +282,7 @@ class Forecaster:
         backend: str = "auto",
     ) -> Self:
         """Read a run. One that was fitted on your own module needs `model`, built as that was."""
-        record, tensors = runs.read(folder)
+        record, tensors = run_format.read(folder)
         cls(1, device=device, backend=backend)  # a mistake in these two is not damage to the run
         try:
             stored, name = record["settings"]["model"], record["metrics"]["model"]
@@ -294,7 +296,9 @@ class Forecaster:
         except (KeyError, TypeError, ValueError, RuntimeError) as error:
             if model is not None:
                 raise ValueError(f"model does not fit the weights in {folder}: {error}") from error
-            raise runs.damaged(folder, f"run.json does not describe its weights ({error!r:.200})") from error
+            raise run_format.damage_error(
+                folder, f"run.json does not describe its weights ({error!r:.200})"
+            ) from error
         if model is not None:
             raise ValueError(f"the run in {folder} holds the built-in model {name}; leave `model` out")
         raise ValueError(
@@ -322,7 +326,13 @@ class Forecaster:
     def _read_and_warn(self, data: Data, reading: Mapping[str, Any]) -> Table:
         """Warn of what reading did to `data` and not to `fit`'s table, such as averaging hours into days."""
         table = self.read(data, **reading)
+        known = {_without_advice(remark) for remark in self.metrics["data"]["notes"]}
         for remark in () if isinstance(data, Table) else table.notes:
-            if remark not in self.metrics["data"]["notes"]:
+            if _without_advice(remark) not in known:
                 warnings.warn(remark, stacklevel=3)
         return table
+
+
+def _without_advice(note: str) -> str:
+    """A note ends by naming a keyword or a flag, as the run was fitted from Python or by a command."""
+    return note.rsplit(" see ", 1)[0]

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from dpr.baselines import SeasonalNaive, fit_ridge
-from dpr.data.windows import Windows
+from dpr.forecaster.baseline_models import SeasonalNaive, fit_ridge
 from dpr.forecaster.dataset import Dataset
 from dpr.forecaster.fitted import Fitted
+from dpr.forecaster.intervals import Coverage, Intervals
 from dpr.forecaster.networks import holding_constants
-from dpr.forecaster.seen import Seen
-from dpr.intervals import Coverage, Intervals
-from dpr.scoring import DPRWatch, score
+from dpr.forecaster.seen_rows import Seen
+from dpr.training.scoring import DPRWatch, score
+from dpr.training.windows import Windows
 
 _LEVELS = (50, 80, 90, 95, 99)
 

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dpr.baselines import find_season
-from dpr.data.options import listed
-from dpr.data.splits import Split, default_lookback, split_rows
-from dpr.data.table import Table
-from dpr.data.windows import Scaler, Windows, varies
+from dpr.common.messages import argument, listed
+from dpr.forecaster.baseline_models import find_season
+from dpr.tables.splits import Split, default_lookback, split_rows
+from dpr.tables.table import Table
+from dpr.training.windows import Scaler, Windows, varies
 
 _ENOUGH = 20  # values to take a channel's scale from
 
@@ -31,7 +31,8 @@ def check_size(**sizes: int) -> None:
     for name, limit in _LIMITS.items():
         factors = [int(sizes.get(factor, 1)) for factor in name.split(" x ")]
         if np.prod(factors, dtype=float) > limit:
-            raise ValueError(f"{name} is {' x '.join(f'{n:,}' for n in factors)}, but the limit is {limit:,}")
+            product = " x ".join(f"{n:,}" for n in factors)
+            raise ValueError(f"{argument(name)} is {product}, but the limit is {limit:,}")
 
 
 class Channels(NamedTuple):

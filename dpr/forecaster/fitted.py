@@ -8,15 +8,15 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from dpr.data.options import ReadOptions
-from dpr.data.splits import split_rows
-from dpr.data.windows import Scaler, Windows
 from dpr.forecaster.dataset import Channels
+from dpr.forecaster.intervals import Intervals
 from dpr.forecaster.networks import holding_constants
-from dpr.forecaster.seen import Seen
-from dpr.intervals import Intervals
+from dpr.forecaster.seen_rows import Seen
 from dpr.pcr import PCR
-from dpr.runs import under
+from dpr.tables.read_options import ReadOptions
+from dpr.tables.splits import split_rows
+from dpr.training.state_dicts import strip_prefix
+from dpr.training.windows import Scaler, Windows
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Fitted:
         """Undo `stored`, and load the weights into `network`."""
         if record["pcr"] is not None:
             network = PCR(network, **record["pcr"]).eval()
-        network.load_state_dict(under("network.", tensors))
+        network.load_state_dict(strip_prefix("network.", tensors))
         scaler = Scaler(*(tensors[f"scaler.{key}"].numpy() for key in Scaler._fields))
         return cls(
             network,
@@ -92,7 +92,7 @@ class Fitted:
 def _seen(record: dict[str, Any], tensors: dict[str, Tensor]) -> tuple[Seen, ...]:
     if "seen" in record:
         return tuple(
-            Seen(**fields | {key: t.numpy() for key, t in under(f"seen.{index}.", tensors).items()})
+            Seen(**fields | {key: t.numpy() for key, t in strip_prefix(f"seen.{index}.", tensors).items()})
             for index, fields in enumerate(record["seen"])
         )
     facts = record["metrics"]["data"]

@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dpr.checks import check_choice
-from dpr.copies import copied
-from dpr.data.windows import Windows
+from dpr.common.checks import check_choice
+from dpr.common.deepcopy import copy_module
+from dpr.common.messages import argument
+from dpr.forecaster.run_format import as_json
 from dpr.layer import DPR, dpr_layers
 from dpr.models import MODELS, DPRNet
-from dpr.runs import as_json
+from dpr.training.windows import Windows
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Blueprint:
         if isinstance(self.model, str):
             network = MODELS[self.model](lookback, horizon, channels, **self.options)
         else:
-            network = copied(self.model)
+            network = copy_module(self.model)
         if self.adapter is not None:
             from dpr.adapter import attach_dpr
 
@@ -61,10 +62,10 @@ class Blueprint:
 
 def choose_device(name: torch.device | str | None) -> torch.device:
     if name is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", str(name)):
-        raise ValueError(f"device is {str(name)!r}, but should be 'cpu', 'cuda' or 'cuda:N'")
+        raise ValueError(f"{argument('device')} is {str(name)!r}, but should be 'cpu', 'cuda' or 'cuda:N'")
     device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cuda" and (device.index or 0) >= (gpus := torch.cuda.device_count()):
-        raise ValueError(f"device is {str(device)!r}, but PyTorch sees {gpus} GPUs")
+        raise ValueError(f"{argument('device')} is {str(device)!r}, but PyTorch sees {gpus} GPUs")
     return device
 
 

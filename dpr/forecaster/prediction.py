@@ -6,12 +6,12 @@ from itertools import compress
 import numpy as np
 import torch
 
-from dpr.data.options import listed
-from dpr.data.table import Table
-from dpr.data.windows import varies
+from dpr.common.messages import listed
 from dpr.forecaster import summary
 from dpr.forecaster.fitted import Fitted
-from dpr.intervals import check_level
+from dpr.forecaster.intervals import check_level
+from dpr.tables.table import Table
+from dpr.training.windows import varies
 
 
 @torch.no_grad()

@@ -4,8 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dpr.data.options import counted, listed
-from dpr.text import printable
+from dpr.common.messages import counted, listed, printable
 
 _BASELINES = {"last_value": "last value", "seasonal_naive": "seasonal naive", "ridge": "ridge regression"}
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dpr.hosts import optimiser_hook, outputs
+from dpr.hosts import model_output, optimiser_hook
 from dpr.hosts.layout import Layout
 from dpr.hosts.mixins import Mixin
-from dpr.hosts.paths import first_parameter, follow
+from dpr.hosts.paths import attribute_at, first_parameter
 from dpr.layer import DPR
 
 
@@ -43,8 +43,8 @@ class PrecededByDPR(Mixin):
 class FollowedByDPR(Mixin):
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         output, key = super().__call__(*args, **kwargs), "last_hidden_state"  # type: ignore[misc]
-        hidden = self._dpr_link.recalibrate(self._dpr_layer, outputs.pick(output, key))
-        return outputs.replace(output, key, hidden)
+        hidden = self._dpr_link.recalibrate(self._dpr_layer, model_output.get_tensor(output, key))
+        return model_output.with_tensor(output, key, hidden)
 
 
 class Attachment:
@@ -72,7 +72,7 @@ class Attachment:
         """A replica's head starts with the original's layer, which is on another device."""
         layer = owner._modules["dpr"]
         for link in self.links:
-            head = follow(owner, link.path)
+            head = attribute_at(owner, link.path)
             if getattr(head, "_dpr_layer", None) is not layer:
                 if not isinstance(head, Mixin):
                     raise RuntimeError(

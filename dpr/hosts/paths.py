@@ -12,7 +12,7 @@ def join(*names: str) -> str:
     return ".".join(name for name in names if name)
 
 
-def follow(value: Any, path: str) -> Any:
+def attribute_at(value: Any, path: str) -> Any:
     """Return the attribute at a path, or None if there is none."""
     for name in path.split("."):
         value = getattr(value, name, None)
@@ -39,7 +39,7 @@ def unwrap(module: Any) -> tuple[str, nn.Module]:
     return path, module
 
 
-def matching(module: nn.Module, pattern: str) -> list[str]:
+def matching_paths(module: nn.Module, pattern: str) -> list[str]:
     """The paths of the submodules that a pattern names. It may hold `*`, and leave wrappers out."""
     first, _, rest = pattern.partition(".")
     inner, children = wrapped_name(module), dict(module._modules)
@@ -49,5 +49,5 @@ def matching(module: nn.Module, pattern: str) -> list[str]:
         join(name, path)
         for name, child in children.items()
         if child is not None and fnmatchcase(name, first)
-        for path in (matching(child, rest) if rest else [unwrap(child)[0]])
+        for path in (matching_paths(child, rest) if rest else [unwrap(child)[0]])
     ]

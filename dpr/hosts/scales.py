@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dpr.hosts.paths import follow
+from dpr.hosts.paths import attribute_at
 
 
 class Deviation(NamedTuple):
@@ -34,7 +34,7 @@ class RevIN(NamedTuple):
     eps: float = 0.0  # for a module that does not hold its own
 
     def __call__(self, model: nn.Module, window: Tensor, output: Any) -> Tensor | None:
-        norm = follow(model, self.path)
+        norm = attribute_at(model, self.path)
         if norm is None or getattr(norm, "non_norm", False):
             return None
         eps, weight = getattr(norm, "eps", self.eps), getattr(norm, self.weight, None)

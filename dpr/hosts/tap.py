@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dpr.hosts import outputs
+from dpr.common.seeding import seeded
+from dpr.hosts import model_output
+from dpr.hosts.heads import Heads, find_heads
 from dpr.hosts.layout import Layout
 from dpr.hosts.mixins import Mixin, blank, subclass
-from dpr.hosts.paths import first_parameter, follow, join, unwrap, wrapped_name
+from dpr.hosts.paths import attribute_at, first_parameter, join, unwrap, wrapped_name
+from dpr.hosts.registry import TSLIB
 from dpr.hosts.scales import Deviation, Scale
-from dpr.hosts.site import Heads, locate
-from dpr.hosts.table import TSLIB
-from dpr.training import seeded
 
 _WINDOW_KEY = "insample_y"  # in neuralforecast's dictionary of inputs
 
@@ -51,7 +51,7 @@ class Tap:
         layout: str | None = None,
         normalises: bool | None = None,
     ) -> None:
-        site = locate(model, head, layout)
+        site = find_heads(model, head, layout)
         host, (top, inner) = site.host, unwrap(model)
         if host and (host.autoregressive or _predicts_distribution(model.get_submodule(site.root))):
             raise ValueError(f"this {host.name} predicts a distribution, but PCR corrects a point forecast")
@@ -96,7 +96,7 @@ class Tap:
         else:
             series = torch.cat([window, forecast], 1) if entered else window
             features = series.mT if scale is None else (series - window.mean(1, True)).mT / scale[..., None]
-        return Reading(forecast, features, scale, partial(outputs.replace, output, self._key))
+        return Reading(forecast, features, scale, partial(model_output.with_tensor, output, self._key))
 
     def _window(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         first = args[0] if args else kwargs.get(self._window_name)
@@ -113,9 +113,9 @@ class Tap:
         for path, seen in zip(self._heads, calls, strict=True):
             model = _watching(model, path.split("."), seen)
         output = model(*args, **kwargs)
-        # Where the table names a key, a tuple might start with a loss, and lacks the scale.
+        # Where the registry names a key, a tuple might start with a loss, and lacks the scale.
         named = self._key == "prediction" or isinstance(output, Mapping)
-        forecast = outputs.pick(output, self._key) if named else None
+        forecast = model_output.get_tensor(output, self._key) if named else None
         if not isinstance(forecast, Tensor) or forecast.dim() != 3:
             got = f"shape {list(forecast.shape)}" if isinstance(forecast, Tensor) else type(output).__name__
             raise ValueError(
@@ -173,8 +173,8 @@ class _Watched(Mixin):
 
 
 def _predicts_distribution(host: nn.Module) -> bool:
-    several_outputs = (follow(host, "loss.outputsize_multiplier") or 1) > 1
-    return several_outputs or follow(host, "distribution_output") is not None
+    several_outputs = (attribute_at(host, "loss.outputsize_multiplier") or 1) > 1
+    return several_outputs or attribute_at(host, "distribution_output") is not None
 
 
 def _unwrapped_path(module: nn.Module, path: str) -> str:

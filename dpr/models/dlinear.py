@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dpr.checks import check_counts
+from dpr.common.checks import check_counts
 from dpr.models.parts import check_window, refill_constants, register_constant
 
 

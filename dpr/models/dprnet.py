@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dpr.checks import check_counts, check_range
+from dpr.common.checks import check_counts, check_range
 from dpr.layer import DPR
 from dpr.models.dropout import Dropout
 from dpr.models.parts import PatchEmbedding, RevIN, check_window

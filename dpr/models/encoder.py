@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dpr.checks import check_counts, check_range
+from dpr.common.checks import check_counts, check_range
 from dpr.models.dropout import Dropout
 
 

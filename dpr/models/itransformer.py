@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from dpr.checks import check_counts
+from dpr.common.checks import check_counts
 from dpr.models.dropout import Dropout
 from dpr.models.encoder import EncoderLayer
 from dpr.models.parts import check_window, normalise

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from dpr.checks import check_counts
+from dpr.common.checks import check_counts
 
 WINDOW_EPS = 1e-6  # added to a window's variance
 

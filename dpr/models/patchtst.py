@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dpr.checks import check_counts
+from dpr.common.checks import check_counts
 from dpr.models.dropout import Dropout
 from dpr.models.encoder import EncoderLayer
 from dpr.models.parts import PatchEmbedding, check_window, normalise

@@ -15,7 +15,7 @@ from torch import Tensor
 from dpr.pcr.clusters import k_means, ridge_solutions
 from dpr.pcr.correction import Correction
 from dpr.pcr.moments import Moments, pairs_of
-from dpr.pcr.routing import Bank, random_weights, solve_weights, where_known
+from dpr.pcr.routing import Bank, random_weights, solve_weights, zero_unobserved
 
 _HEATS = ((6, 3), (3, 2), (2, 3))  # the best starts that go on, and for how many more alternations
 _POOLS_PER_EXPERT = 4
@@ -32,7 +32,7 @@ def alternate(moments: Moments, bank: Bank, rounds: int) -> Iterator[tuple[float
     for ridge in ridges:
         fit.run(ridge, _MOST_ALTERNATIONS)
         down, up = fit.down @ moments.basis.T, fit.up.clone()
-        weights = where_known(fit.weights, moments.counts, bank)
+        weights = zero_unobserved(fit.weights, moments.counts, bank)
         yield ridge, Correction(bank.k, down=down, up=up, weights=weights).to(up)
 
 

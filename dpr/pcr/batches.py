@@ -76,7 +76,7 @@ class Source:
             raise ValueError(f"{self.name} gave no windows; it should give them again on every pass")
 
     def run(self, inputs: Any) -> Reading:
-        inputs = on_tensors(inputs, lambda tensor: tensor.to(self.device))
+        inputs = map_tensors(inputs, lambda tensor: tensor.to(self.device))
         if isinstance(inputs, Mapping):
             return self.tap.read(self.backbone, **inputs)
         return self.tap.read(self.backbone, *(inputs if isinstance(inputs, tuple) else (inputs,)))
@@ -108,10 +108,10 @@ class Source:
         return Rows(reading.features.to(dtype), scale, residual, observed)
 
 
-def on_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     """A copy of a batch's inputs, with each tensor changed."""
     if isinstance(value, Mapping):
-        return {key: on_tensors(item, change) for key, item in value.items()}
+        return {key: map_tensors(item, change) for key, item in value.items()}
     if isinstance(value, tuple | list):  # a DataLoader turns tuples into lists
-        return tuple(on_tensors(item, change) for item in value)
+        return tuple(map_tensors(item, change) for item in value)
     return change(value) if isinstance(value, Tensor) else value

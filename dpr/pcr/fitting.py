@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dpr.copies import copied
-from dpr.pcr import gradient
+from dpr.common.deepcopy import copy_module
 from dpr.pcr.alternating import alternate
 from dpr.pcr.batches import NotFiniteError, Source
+from dpr.pcr.channel_order import depends_on_channel_order
 from dpr.pcr.correction import Correction
-from dpr.pcr.moments import gather
-from dpr.pcr.positions import goes_by_position
-from dpr.pcr.routing import Bank, random_weights, solve_weights, where_known
+from dpr.pcr.gradient_descent import detached, enable_gradients, offsets_from, train_gate, train_jointly
+from dpr.pcr.moments import collect_moments
+from dpr.pcr.routing import Bank, random_weights, solve_weights, zero_unobserved
 from dpr.pcr.validation import Score, validate
 
 _JOINT_PATIENCE = 3  # epochs
@@ -34,7 +34,7 @@ class Fit:
         self.rounds: list[dict[str, Any]] = []
         self.kept = 0  # counted from 1
 
-        moments = gather(training, max_features)
+        moments = collect_moments(training, max_features)
         validation.channels = training.channels
         ridges, corrections = zip(*alternate(moments, bank, rounds), strict=True)
         basis, pooled = moments.basis, moments.pooled()
@@ -45,30 +45,30 @@ class Fit:
             best = min(range(rounds), key=lambda index: scores[index].mse)
             ridges = (ridges[best],) * rounds
             start = corrections[best]
-            corrections = tuple(gradient.train_gate(training, basis, pooled, bank, start, ridges[0], rounds))
+            corrections = tuple(train_gate(training, basis, pooled, bank, start, ridges[0], rounds))
             _, scores = validate(validation, corrections)
         for correction, score, ridge in zip(corrections, scores, ridges, strict=True):
             self._offer(training.backbone, correction, score, ridge, joint=False)
 
     def continue_jointly(self, epochs: int, learning_rate: float) -> None:
         """Train a copy of the backbone together with the experts. Each epoch is one more round."""
-        backbone, correction = copied(self.backbone), copy.deepcopy(self.correction)
+        backbone, correction = copy_module(self.backbone), copy.deepcopy(self.correction)
         training, validation = (
             dataclasses.replace(source, backbone=backbone) for source in (self.training, self.validation)
         )
         start, ridge = len(self.rounds), self._best["ridge"]
         correction.up *= self._best["alpha"]
         tensors = [p.requires_grad_() for p in backbone.parameters() if p.is_floating_point()]
-        optimiser = torch.optim.Adam(tensors + gradient.learnable(correction, self.bank), learning_rate)
+        optimiser = torch.optim.Adam(tensors + enable_gradients(correction, self.bank), learning_rate)
         while len(self.rounds) < min(start + epochs, max(self.kept, start) + _JOINT_PATIENCE):
             try:
-                gradient.train_jointly(training, correction, optimiser)
+                train_jointly(training, correction, optimiser)
                 if self.bank.routing == "persistent":
                     correction.weights = solved_weights(training, correction, self.bank, ridge)
                 _, (score,) = validate(validation, [correction])
             except NotFiniteError as error:  # the same batches were finite for the frozen backbone
                 raise RuntimeError("the joint fit diverged; try a lower learning_rate") from error
-            self._offer(copied(backbone), gradient.detached(correction), score, ridge, joint=True)
+            self._offer(copy_module(backbone), detached(correction), score, ridge, joint=True)
 
     def finish(self) -> dict[str, Any]:
         """Give the kept correction its alpha, and return the report."""
@@ -85,7 +85,7 @@ class Fit:
             "head_features": self.features[0],
             "kept_features": self.features[1],
             "parameters": sum(t.numel() for t in self.correction.buffers()),
-            "by_position": goes_by_position(training),
+            "by_position": depends_on_channel_order(training),
         }
 
     @property
@@ -114,7 +114,7 @@ def solved_weights(source: Source, correction: Correction, bank: Bank, ridge: fl
         rhs = rhs + outputs @ rows.residual.transpose(0, 1).flatten(1)[..., None].double()
         counts = counts + rows.counts().sum(0)
     gram = gram + ridge * counts[:, None, None] * (maps @ maps.T)
-    return where_known(solve_weights(gram, rhs[..., 0], bank.k), counts, bank).to(correction.up)
+    return zero_unobserved(solve_weights(gram, rhs[..., 0], bank.k), counts, bank).to(correction.up)
 
 
 def extend(correction: Correction, bank: Bank, source: Source, new: Sequence[int], ridge: float) -> None:
@@ -125,7 +125,7 @@ def extend(correction: Correction, bank: Bank, source: Source, new: Sequence[int
         weights = solved_weights(source, correction, bank, ridge)
     if bank.gated:
         newcomers = copy.deepcopy(correction)
-        newcomers.offsets = gradient.offsets_from(weights) * (bank.routing == "identity-input")
+        newcomers.offsets = offsets_from(weights) * (bank.routing == "identity-input")
         weights = _mean_mixture(source, newcomers)
         correction.offsets = torch.cat([correction.offsets, newcomers.offsets[list(new)]])
     correction.weights = torch.cat([correction.weights, weights[list(new)]])

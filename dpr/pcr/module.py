@@ -12,17 +12,18 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from dpr.checks import check_choice, check_counts, check_range
-from dpr.copies import copied
-from dpr.hosts.site import Heads
+from dpr.common.checks import check_choice, check_counts, check_range
+from dpr.common.deepcopy import copy_module
+from dpr.common.messages import argument
+from dpr.common.seeding import seeded
+from dpr.hosts.heads import Heads
 from dpr.hosts.tap import Tap
-from dpr.pcr import shortcut
+from dpr.pcr import fast_path
 from dpr.pcr.batches import Batches, Source
+from dpr.pcr.channel_order import depends_on_channel_order, reorder_channels
 from dpr.pcr.correction import Correction
 from dpr.pcr.fitting import Fit, extend
-from dpr.pcr.positions import arranged, goes_by_position
 from dpr.pcr.routing import ROUTINGS, Bank, solve_weights
-from dpr.training import seeded
 
 MOST_EXPERTS = 64  # the fit holds a matrix for each pair
 _UNSTATED = {"head": None, "layout": None, "normalises": None}
@@ -69,7 +70,8 @@ class PCR(nn.Module):
         check_choice(ROUTINGS, routing=routing)
         if not k <= experts <= MOST_EXPERTS:
             raise ValueError(
-                f"k is {k} and experts is {experts}, but k <= experts <= {MOST_EXPERTS} must hold"
+                f"{argument('k')} is {k} and {argument('experts')} is {experts}, "
+                f"but k <= experts <= {MOST_EXPERTS} must hold"
             )
         self._sizes = {"experts": int(experts), "rank": int(rank), "k": int(k)}
         if head is not None:  # a module of the original would not be found in the copy
@@ -83,7 +85,7 @@ class PCR(nn.Module):
         if bank.solved:  # a search that is too large is refused now, not after a pass over the data
             solve_weights(torch.eye(bank.experts, device="cpu")[None], torch.eye(1, experts, device="cpu"), k)
 
-        self.backbone = copied(backbone).eval().requires_grad_(False)
+        self.backbone = copy_module(backbone).eval().requires_grad_(False)
         self._tap = Tap(self.backbone, head, layout, normalises)
         tensors = itertools.chain(backbone.parameters(), backbone.buffers())
         like = next((t for t in tensors if t.is_floating_point()), torch.empty(0))
@@ -111,9 +113,10 @@ class PCR(nn.Module):
         backbone = self.backbone
         if not self.channels:
             return backbone(*args, **kwargs)
-        if shortcut.suits(backbone) and self._place == _UNSTATED:
+        if fast_path.applies_to(backbone) and self._place == _UNSTATED:
             head: Any = backbone.head
-            return shortcut.with_head(backbone, lambda z: self._corrected(head(z), z, None))(*args, **kwargs)
+            forward = fast_path.forward_with_head(backbone, lambda z: self._corrected(head(z), z, None))
+            return forward(*args, **kwargs)
         reading = self._tap.read(backbone, *args, **kwargs)
         return reading.with_forecast(self._corrected(reading.forecast.mT, reading.features, reading.scale).mT)
 
@@ -181,11 +184,12 @@ class PCR(nn.Module):
         new = [index for index, name in enumerate(names) if positions[name] >= len(self.channels)]
         if not new:
             return self
-        wider = arranged(self.backbone, range(len(positions)))
+        wider = reorder_channels(self.backbone, range(len(positions)))
         source = self._source("training", training, names)
-        source = dataclasses.replace(source, backbone=arranged(wider, [positions[name] for name in names]))
+        given = reorder_channels(wider, [positions[name] for name in names])
+        source = dataclasses.replace(source, backbone=given)
         with self._fitting(seed):
-            by_position = self.report["by_position"] or goes_by_position(source)
+            by_position = self.report["by_position"] or depends_on_channel_order(source)
             if by_position and names != tuple(positions):
                 raise ValueError(f"{_BY_POSITION}; give all the known channels in order, then the new ones")
             extend(self.correction, self._bank, source, new, self.report["ridge"])
@@ -202,7 +206,7 @@ class PCR(nn.Module):
             raise ValueError(f"{_BY_POSITION}; call it on all of `channels`, and select from the forecast")
         chosen, rows = copy.deepcopy(self), [positions[name] for name in names]
         chosen.channels, chosen.correction.weights = names, self.correction.weights[rows]
-        chosen.backbone = arranged(chosen.backbone, rows)
+        chosen.backbone = reorder_channels(chosen.backbone, rows)
         if self._bank.gated:
             chosen.correction.offsets = self.correction.offsets[rows]
         return chosen

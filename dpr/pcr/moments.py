@@ -51,8 +51,8 @@ def pairs_of(experts: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor
     return left, right, pair
 
 
-def gather(training: Source, max_features: int | None) -> Moments:
-    moments = sum_up(*_on_basis(training, max_features))
+def collect_moments(training: Source, max_features: int | None) -> Moments:
+    moments = sum_moments(*_on_basis(training, max_features))
     if moments is None or not moments.counts.any():
         raise ValueError("every training target is missing")
     if not (moments.second.sum(0).isfinite().all() and moments.cross.sum(0).isfinite().all()):
@@ -60,7 +60,7 @@ def gather(training: Source, max_features: int | None) -> Moments:
     return moments
 
 
-def sum_up(basis: Tensor, batches: Iterable[Rows]) -> Moments | None:
+def sum_moments(basis: Tensor, batches: Iterable[Rows]) -> Moments | None:
     """The moments of these batches, if there are any."""
     batches = iter(batches)
     if (first := next(batches, None)) is None:

@@ -54,6 +54,6 @@ def random_weights(channels: int, bank: Bank) -> Tensor:
     return torch.zeros(channels, bank.experts).scatter_(1, chosen, 1 / bank.k)
 
 
-def where_known(weights: Tensor, counts: Tensor, bank: Bank) -> Tensor:
+def zero_unobserved(weights: Tensor, counts: Tensor, bank: Bank) -> Tensor:
     """A channel that had no target takes no expert, since any choice would be a guess."""
     return weights if bank.drawn else weights * (counts > 0)[:, None]

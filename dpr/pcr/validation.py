@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dpr.pcr.batches import NotFiniteError, Rows, Source
 from dpr.pcr.correction import Correction
-from dpr.pcr.moments import sum_up
+from dpr.pcr.moments import sum_moments
 
 
 class Score(NamedTuple):
@@ -43,7 +43,7 @@ def validate(
                 change = rows.masked(correction(rows.features, rows.scale)).flatten()
                 total += torch.stack([residual @ change, change @ change])
 
-    if moments := sum_up(torch.empty(0) if basis is None else basis, unscored()):
+    if moments := sum_moments(torch.empty(0) if basis is None else basis, unscored()):
         for total, correction in zip(sums, corrections, strict=True):
             gram, rhs = moments.normal_equations(correction.down @ moments.basis, correction.up)
             weights = correction.weights.double()

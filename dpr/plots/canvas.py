@@ -11,7 +11,7 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, date2num
 from matplotlib.figure import Figure
 from matplotlib.ticker import Formatter, MaxNLocator
 
-from dpr.plots.labels import write
+from dpr.plots.labels import set_label
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE, VERMILION, GREY = "#0072B2", "#D55E00", "0.25"
@@ -29,17 +29,17 @@ _DATE_FORMATS: dict[str, Any] = {
 def new_figure(width: float, height: float, title: str) -> Figure:
     figure = Figure(figsize=(width, height), dpi=120, layout="constrained")
     if title:
-        write(figure.suptitle("", x=0.01, ha="left"), title, room=int(9 * width))
+        set_label(figure.suptitle("", x=0.01, ha="left"), title, room=int(9 * width))
     return figure
 
 
 def add_panels(figure: Figure, count: int, columns: int) -> list[Axes]:
     """Add `count` panels for lines, row by row."""
     grid = figure.add_gridspec(math.ceil(count / columns), columns)
-    return [for_lines(figure.add_subplot(grid[place])) for place in range(count)]
+    return [style_line_axes(figure.add_subplot(grid[place])) for place in range(count)]
 
 
-def for_lines(axes: Axes) -> Axes:
+def style_line_axes(axes: Axes) -> Axes:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", alpha=0.3)
     axes.tick_params(labelsize=9)

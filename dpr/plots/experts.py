@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from dpr.plots.canvas import new_figure, numbers
-from dpr.plots.labels import write
+from dpr.plots.labels import set_label
 
 _MOST_NAMES = 40  # rows of text that fit on a page
 _MOST_EXPERTS_WITH_FIGURES = 12  # beyond it a cell is narrower than "0.25"
@@ -51,7 +51,7 @@ def _label_channels(axes: Axes, names: pd.Index, values: np.ndarray) -> None:
     rows = np.arange(len(names)) + 0.5
     axes.set_yticks(rows, [""] * len(names))
     for label, name in zip(labels := axes.get_yticklabels(), names, strict=True):
-        write(label, name, room=36)
+        set_label(label, name, room=36)
     axes.set_yticks(rows, [label.get_text() for label in labels])
     if values.shape[1] <= _MOST_EXPERTS_WITH_FIGURES:
         for row, expert in np.argwhere(values >= 0.005):

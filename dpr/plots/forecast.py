@@ -9,7 +9,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from dpr.checks import check_counts
+from dpr.common.checks import check_counts
 from dpr.plots.canvas import (
     GREY,
     VERMILION,
@@ -20,7 +20,7 @@ from dpr.plots.canvas import (
     positions,
     set_time_axis,
 )
-from dpr.plots.labels import write
+from dpr.plots.labels import set_label
 
 # Either gives a series for a name. In a mapping each channel has times of its own.
 Channels = pd.DataFrame | Mapping[Any, pd.Series]
@@ -55,7 +55,7 @@ def forecast_figure(
         _draw_channel(axes, history[name], forecast[name], context)
         if lower is not None and upper is not None:
             _draw_interval(axes, lower[name], upper[name], level)
-        write(axes.set_title("", loc="left", fontsize=10), name, room=90 // columns)
+        set_label(axes.set_title("", loc="left", fontsize=10), name, room=90 // columns)
 
     hidden = len(forecast.keys()) - len(names)
     figure.legend(

@@ -6,10 +6,10 @@ import unicodedata
 from matplotlib import font_manager, rcParams
 from matplotlib.text import Text
 
-from dpr.text import printable
+from dpr.common.messages import printable
 
 
-def write(artist: Text, text: object, room: int) -> None:
+def set_label(artist: Text, text: object, room: int) -> None:
     """Make `artist` show `text` as it is, in about `room` letters' width."""
     # Cutting first keeps a name of a million characters cheap; spelling out can make it too long again.
     label = _shortened(printable(_shortened(str(text), room)), room)

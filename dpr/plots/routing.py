@@ -11,13 +11,13 @@ from dpr.plots.canvas import (
     COLUMNS,
     GREY,
     draw_line,
-    for_lines,
     new_figure,
     numbers,
     positions,
     set_time_axis,
+    style_line_axes,
 )
-from dpr.plots.labels import write
+from dpr.plots.labels import set_label
 
 
 def routing_figure(series: pd.Series, weights: pd.DataFrame, *, title: str = "") -> Figure:
@@ -26,9 +26,9 @@ def routing_figure(series: pd.Series, weights: pd.DataFrame, *, title: str = "")
         raise ValueError("the series or its routing weights are empty")
     figure = new_figure(10, 5.5, title)
     above, below = figure.subplots(2, sharex=True)
-    draw_line(for_lines(above), series, color=GREY, linewidth=1)
+    draw_line(style_line_axes(above), series, color=GREY, linewidth=1)
     if series.name is not None:
-        write(above.set_title("", loc="left", fontsize=10), series.name, room=80)
+        set_label(above.set_title("", loc="left", fontsize=10), series.name, room=80)
 
     # Times that share a column of pixels are averaged, so that none is skipped.
     starts = np.arange(0, len(weights), math.ceil(len(weights) / COLUMNS))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from dpr.outputs import check_file, writing
+from dpr.common.atomic_files import check_file, open_output
 
 _SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 
@@ -21,13 +21,13 @@ def figure_saver(path: str | os.PathLike[str], *, overwrite: bool = False) -> Ca
         raise ValueError(f"the plot's name, {target}, should end in one of {', '.join(_SUFFIXES)}")
 
     def save(figure: Figure) -> None:
-        with writing(target, overwrite) as file:
-            file.write(rendered(figure, suffix[1:]))
+        with open_output(target, overwrite) as file:
+            file.write(figure_bytes(figure, suffix[1:]))
 
     return save
 
 
-def rendered(figure: Figure, kind: str = "png") -> bytes:
+def figure_bytes(figure: Figure, kind: str = "png") -> bytes:
     picture = io.BytesIO()
     figure.savefig(picture, format=kind)
     return picture.getvalue()

@@ -7,8 +7,16 @@ from typing import NamedTuple
 import pandas as pd
 from matplotlib.figure import Figure
 
-from dpr.plots.canvas import BLUE, VERMILION, add_panels, draw_line, for_lines, new_figure, set_time_axis
-from dpr.plots.labels import write
+from dpr.plots.canvas import (
+    BLUE,
+    VERMILION,
+    add_panels,
+    draw_line,
+    new_figure,
+    set_time_axis,
+    style_line_axes,
+)
+from dpr.plots.labels import set_label
 
 _MOST_PANELS = 24
 
@@ -28,7 +36,7 @@ def volatility_figure(panels: Sequence[VolatilityPanel], *, title: str = "") -> 
     columns = 1 if len(shown) <= 2 else 2 if len(shown) <= 8 else 3
     figure = new_figure(max(10, 5.6 * columns), 1.4 + 2.4 * math.ceil(len(shown) / columns), title)
     for panel, left in zip(shown, add_panels(figure, len(shown), columns), strict=True):
-        right = for_lines(left.twinx())
+        right = style_line_axes(left.twinx())
         draw_line(left, panel.series, color=BLUE, linewidth=0.6, alpha=0.6)
         draw_line(right, panel.deviation, color=VERMILION, linewidth=0.8, alpha=0.85)
         right.set_ylim(bottom=0)  # or a flat deviation would be stretched until it looked wild
@@ -38,9 +46,9 @@ def volatility_figure(panels: Sequence[VolatilityPanel], *, title: str = "") -> 
         right.tick_params(axis="y", labelcolor=VERMILION)
         set_time_axis(left, panel.series.index)
         room = 90 if columns == 1 else 50
-        write(left.set_title("", loc="left", fontsize=10, pad=18), panel.title, room)
+        set_label(left.set_title("", loc="left", fontsize=10, pad=18), panel.title, room)
         caption = left.annotate("", (0, 1), (0, 5), "axes fraction", "offset points", size=8.5, color="0.3")
-        write(caption, panel.caption, room + 25)
+        set_label(caption, panel.caption, room + 25)
 
     hidden = len(panels) - len(shown)
     figure.legend(

@@ -12,8 +12,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from dpr.outputs import replacing
-from dpr.runs import storable
+from dpr.common.atomic_files import atomic_write
+from dpr.training.state_dicts import storable_copies
 
 _WORK_PER_SAVE = 20  # epochs shorter than this many saves are not all saved
 
@@ -47,10 +47,10 @@ class Checkpoint:
 
     def write(self, record: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
         started = time.monotonic()
-        copies = storable(tensors)
+        copies = storable_copies(tensors)
         text = json.dumps(record)
         header = {"run": self._run, "record": text, "sha256": _checksum(self._run + text, copies)}
-        with replacing(self.path) as file:
+        with atomic_write(self.path) as file:
             file.write(safetensors.torch.save(copies, header))
         self._next_save = started + _WORK_PER_SAVE * (time.monotonic() - started)
 

@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from dpr.common.messages import argument
+
 T = TypeVar("T")
 
 
@@ -20,7 +22,9 @@ def processes(device: torch.device) -> Iterator[torch.device]:
         return
     if device.type == "cuda":
         if device.index is not None:
-            raise ValueError(f"device is '{device}', but under torchrun each process has its own: use 'cuda'")
+            raise ValueError(
+                f"{argument('device')} is '{device}', but under torchrun each process has its own: use 'cuda'"
+            )
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from dpr.copies import copied
+from dpr.common.adam import adam
+from dpr.common.deepcopy import copy_module
 from dpr.layer import orthogonal_loss
-from dpr.runs import under
 from dpr.training import distributed
-from dpr.training.optimiser import adam, flat_state, load_flat_state
 from dpr.training.recipe import Recipe
+from dpr.training.state_dicts import flat_state, load_flat_state, strip_prefix
 
 
 class _WithPenalty(nn.Module):
@@ -27,7 +27,7 @@ class _WithPenalty(nn.Module):
 class Learner:
     def __init__(self, model: nn.Module, recipe: Recipe, learning_rate: float) -> None:
         self.model, self.recipe, self.steps = model, recipe, 0
-        self.average, self.best = copied(model), copied(model)
+        self.average, self.best = copy_module(model), copy_module(model)
         self._trained = [p for p in model.parameters() if p.requires_grad]
         if not self._trained:
             raise ValueError("the model has no parameter to train")
@@ -77,9 +77,9 @@ class Learner:
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
         self.steps = int(tensors["steps"])
-        load_flat_state(self._optimiser, under("adam.", tensors))
+        load_flat_state(self._optimiser, strip_prefix("adam.", tensors))
         for prefix, part in self._parts().items():
-            part.load_state_dict(under(prefix, tensors))
+            part.load_state_dict(strip_prefix(prefix, tensors))
 
     def _parts(self) -> dict[str, nn.Module]:
         return {"model.": self.model, "average.": self.average, "best.": self.best}

@@ -6,17 +6,18 @@ import warnings
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 from tqdm import tqdm
 
-from dpr.data.windows import Windows
-from dpr.scoring import score
+from dpr.common.seeding import seeded
 from dpr.training import distributed
 from dpr.training.checkpoint import Checkpoint
 from dpr.training.learner import Learner
 from dpr.training.recipe import Recipe
-from dpr.training.seeds import derived_seed, seeded
+from dpr.training.scoring import score
+from dpr.training.windows import Windows
 
 
 @dataclass
@@ -54,7 +55,7 @@ def train(
     shown = progress and distributed.is_leader()
     with _progress_bar(learner.steps, schedule.epochs * schedule.steps_per_epoch, shown) as bar:
         while (done := len(history.epochs)) < min(schedule.epochs, history.best_epoch + schedule.patience):
-            train_mae = _run_epoch(learner, training, schedule.batch_size, derived_seed(seed, done), bar)
+            train_mae = _run_epoch(learner, training, schedule.batch_size, _derived_seed(seed, done), bar)
             scores = distributed.from_leader(lambda: score(learner.average, validation, schedule.batch_size))
             record = {
                 "train_mae": train_mae,
@@ -85,12 +86,17 @@ def _run_epoch(learner: Learner, windows: Windows, batch_size: int, seed: int, b
     totals = torch.zeros(2, dtype=torch.float64, device=device)
     learner.model.train()
     # All processes see one order of the windows, and each draws its own dropout.
-    with seeded(derived_seed(seed, distributed.rank()), device):
+    with seeded(_derived_seed(seed, distributed.rank()), device):
         for batch in windows.batches(batch_size, torch.Generator().manual_seed(seed)):
             totals += learner.step(*batch)
             bar.update()
     distributed.average_in_place(totals)
     return float(totals[0] / totals[1])
+
+
+def _derived_seed(seed: int, *purpose: int) -> int:
+    """A seed that is unrelated to that of any other purpose."""
+    return int(np.random.SeedSequence(seed, spawn_key=purpose).generate_state(1)[0])
 
 
 def _rows(windows: Windows) -> tuple[torch.Tensor, torch.Tensor]:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dpr.checks import check_counts, check_range
+from dpr.common.checks import check_counts, check_range
 
 # An epoch of a short series is a handful of steps, so both limits on training have a floor in steps.
 _DEFAULT_EPOCHS, _DEFAULT_STEPS = 20, 1000

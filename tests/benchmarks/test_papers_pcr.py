@@ -14,8 +14,9 @@ from benchmarks.papers.plan import Setup
 from benchmarks.papers.results import Results
 from benchmarks.papers.sources import SOURCES, TOY
 from benchmarks.papers.verdicts import judge
-from dpr import DLinear, PatchTST, galaxy
+from dpr import DLinear, PatchTST
 from dpr.hosts.tap import Tap
+from dpr.pcr import galaxy
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ import torch
 
 from dpr import attach_dpr, detach_dpr
 from dpr.adapter import load_neuralforecast, load_pretrained
-from dpr.hosts.table import HOSTS
+from dpr.hosts.registry import HOSTS
 from dpr.hosts.tap import Tap
 from tests.hosts import zoo
 from tests.hosts.zoo import LINEAR, PLACES, B, C, D, H, L, build, by_hand, library, randomise

@@ -131,8 +131,12 @@ def test_the_hook_goes_with_a_model_that_is_dropped(global_hooks):
 
 
 def test_a_model_that_is_collected_during_a_step_does_not_break_it(global_hooks):
+    def drop_the_model(*_):
+        models.clear()
+        gc.collect()
+
     models = [adapted()]
-    optimizer.register_optimizer_step_pre_hook(lambda *_: (models.clear(), gc.collect()) and None)
+    optimizer.register_optimizer_step_pre_hook(drop_the_model)
     optimizer.register_optimizer_step_pre_hook(lambda *_: models.append("the next hook ran"))
     torch.optim.SGD(Net().parameters()).step()
     assert models == ["the next hook ran"]

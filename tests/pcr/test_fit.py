@@ -5,11 +5,11 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from dpr import PCR, DLinear, DPRNet, ITransformer, PatchTST, galaxy
-from dpr.data.windows import Windows
-from dpr.pcr import ROUTINGS
+from dpr import PCR, DLinear, DPRNet, ITransformer, PatchTST
+from dpr.pcr import ROUTINGS, galaxy
 from dpr.pcr.batches import Rows
-from dpr.pcr.moments import gather
+from dpr.pcr.moments import collect_moments
+from dpr.training.windows import Windows
 from tests.pcr.problems import H, L, fitted, mse, planted, same, silent_backbone, snapshot
 
 NOISE = 0.01  # the MSE that is left once a planted problem is solved
@@ -89,7 +89,7 @@ def test_the_moments_give_the_normal_equations_of_the_windows(offset):
         torch.randn(600, 3, 4),
     )
     down, up, y = torch.randn(3, 2, 5).double(), torch.randn(3, 2, 4).double(), y.double()
-    moments = gather(
+    moments = collect_moments(
         [Rows(*parts, None) for parts in zip(*(t.split(250) for t in (z, scale, y)), strict=True)], None
     )
     assert torch.equal(moments.basis, torch.eye(5).double()) == (offset == 0)

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from dpr import galaxy
 from dpr.cli import main
+from dpr.pcr import galaxy
 
 
 def least_squares_mse(series, lookback, horizon):

@@ -191,7 +191,7 @@ def test_every_routing_is_saved_whole(run, cycles, option):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--k", "5"], "k is 5 and experts is 4"),
+        (["--k", "5"], "--k is 5 and --experts is 4"),
         (["--routing", "best"], "routing is 'best', but should be one of"),
         (["--add-channels"], "has no experts yet"),
         (["--add-channels", "--rank", "2"], "takes no --rank"),

@@ -15,7 +15,7 @@ from csrc.build import buildable_modules
 
 SUITES = {
     "contract": ["tests/contract", "tests/ridge"],
-    "models": ["tests/data", *(f"tests/dpr/test_{name}.py" for name in ("cli", "diagnose", "plots"))],
+    "models": ["tests/tables", "tests/cli/test_cli.py", "tests/plots"],
 }
 # What they import, besides the package and its dependencies.
 TEST_TOOLS = ["hypothesis", "onnx", "onnxruntime", "onnxscript", "openpyxl", "pytest-xdist", "scipy"]

@@ -27,9 +27,10 @@ from benchmarks.papers.plan import Record, Run, Setup
 from benchmarks.papers.sources import SOURCES
 from dpr import DPRNet, Forecaster
 from dpr.adapter import attach_dpr
-from dpr.data.splits import default_lookback
+from dpr.common.seeding import seeded
 from dpr.models import FIT_OPTIONS
-from dpr.training import Recipe, seeded
+from dpr.tables.splits import default_lookback
+from dpr.training import Recipe
 from dpr.training.learner import Learner
 
 PAPER_WIDTH = 256  # DPRNet's

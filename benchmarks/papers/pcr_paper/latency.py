@@ -11,8 +11,8 @@ from benchmarks.papers.pcr_paper.training import LOOKBACK, sizes
 from benchmarks.papers.plan import Record, Run, Setup
 from benchmarks.papers.sources import SOURCES
 from dpr import PCR
+from dpr.common.seeding import seeded
 from dpr.models import MODELS
-from dpr.training import seeded
 
 _CALLS, _CALENDAR = 201, 5
 
@@ -25,7 +25,7 @@ def time_window(run: Run, setup: Setup) -> Record:
         inputs, targets = torch.randn(8, LOOKBACK + run.horizon, channels).split([LOOKBACK, run.horizon], 1)
         window = inputs[:1].contiguous()
         if "pcr" in run.options:
-            # With its head named, PCR reads the backbone as the rivals do, and not by its quicker shortcut.
+            # With its head named, PCR reads the backbone as the rivals do, and not by its fast path.
             model = PCR(model, head="head", **run.options["pcr"])
             model.fit([(inputs, targets)], [(inputs, targets)], rounds=1)
         elif name := run.options.get("rival"):

@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.papers.auxiliary import with_loss
-from dpr.data.windows import Scaler
 from dpr.hosts.tap import Tap
+from dpr.training.windows import Scaler
 
 EXPERTS, RANK = 8, 16  # PCR-K4's bank
 CLUSTER_WEIGHT = 0.3

@@ -23,10 +23,10 @@ from benchmarks.papers.pcr_paper.rivals import build_rival
 from benchmarks.papers.plan import Record, Run, Setup
 from benchmarks.papers.sources import SOURCES
 from dpr import Forecaster
-from dpr.data.windows import Windows
-from dpr.runs import is_run
-from dpr.scoring import score
-from dpr.training import seeded
+from dpr.common.seeding import seeded
+from dpr.forecaster.run_format import is_run
+from dpr.training.scoring import score
+from dpr.training.windows import Windows
 
 LOOKBACK = 96
 _SIZES: dict[str, dict[str, int]] = {

@@ -1,0 +1,1 @@
+from tests.forecaster.fixtures import fitted, waves  # noqa: F401
