@@ -30,13 +30,25 @@ if platform.machine().lower() in ("x86_64", "amd64"):
 # Machine code runs on later GPUs of its own major version: 86 serves 89, and 120 serves 121.
 DEFAULT_ARCHITECTURES = (75, 80, 86, 90, 100, 120)
 OLDEST_ARCHITECTURE = 75
+# As in torch.utils.cpp_extension, less the versions that an earlier one's code serves.
 ARCHITECTURE_NAMES = {
+    "Kepler": "3.5",
+    "Kepler+Tesla": "3.7",
+    "Maxwell": "5.0",
+    "Maxwell+Tegra": "5.3",
+    "Pascal": "6.0",
+    "Volta": "7.0",
+    "Volta+Tegra": "7.2",
     "Turing": "7.5",
     "Ampere": "8.0 8.6",
+    "Ampere+Tegra": "8.7",
     "Ada": "8.9",
     "Hopper": "9.0",
     "Blackwell": "10.0 12.0",
+    "Blackwell+Tegra": "11.0",
 }
+# With these torch, or its CMake files, would choose for itself.
+UNSPECIFIED_ARCHITECTURES = ("", "native", "Auto", "Common", "All")
 CUDA_OPT_OUT = "Set DPR_BUILD_CUDA=0 to install without the cuda back end."
 NATIVE_OPT_OUT = "Set CXX=none to install without the native back ends."
 
@@ -88,26 +100,28 @@ def find_nvcc() -> str | None:
     return shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
 
 
+def _named_architectures(entry: str) -> list[int]:
+    name = entry.removesuffix("+PTX")
+    pattern = r"(\d+)\.(\d)[af]?(\(\d+\.\d\))?"  # CMake's 8.6(8.0) is for an 8.6 card
+    matches = [re.fullmatch(pattern, version) for version in ARCHITECTURE_NAMES.get(name, name).split(" ")]
+    if not all(matches):
+        problem = f"TORCH_CUDA_ARCH_LIST holds {entry!r}, but should hold versions such as 8.6"
+        raise SystemExit(f"{problem}. {CUDA_OPT_OUT}")
+    return [int(match[1] + match[2]) for match in matches if match]
+
+
 def cuda_architectures(nvcc: str) -> list[int]:
     """Those of TORCH_CUDA_ARCH_LIST that the kernels support, or else the defaults that nvcc knows."""
     asked = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
-    if asked:
-        numeric = re.sub("[A-Z][a-z]+", lambda name: ARCHITECTURE_NAMES.get(name[0], name[0]), asked)
-        numbers = set()
-        for entry in re.findall(r"[^;,\s]+", numeric):
-            match = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", entry)
-            if not match:
-                problem = f"TORCH_CUDA_ARCH_LIST holds {entry!r}, but should hold versions such as 8.6"
-                raise SystemExit(f"{problem}. {CUDA_OPT_OUT}")
-            numbers.add(int(match[1] + match[2]))
-    else:
-        known = subprocess.run([nvcc, "--list-gpu-arch"], stdout=subprocess.PIPE, text=True).stdout.split()
-        numbers = {number for number in DEFAULT_ARCHITECTURES if f"compute_{number}" in known}
-    supported = sorted(number for number in numbers if number >= OLDEST_ARCHITECTURE)
-    if not supported:
-        source = f"TORCH_CUDA_ARCH_LIST={asked}" if asked else f"`{nvcc} --list-gpu-arch`"
-        raise SystemExit(f"{source} names no GPU of compute capability 7.5 or later. {CUDA_OPT_OUT}")
-    return supported
+    if asked not in UNSPECIFIED_ARCHITECTURES:
+        numbers = {n for entry in re.findall(r"[^;,\s]+", asked) for n in _named_architectures(entry)}
+        # A list of older GPUs alone still gets a module, which can then say why it refuses them.
+        return sorted(n for n in numbers if n >= OLDEST_ARCHITECTURE) or [OLDEST_ARCHITECTURE]
+    known = subprocess.run([nvcc, "--list-gpu-arch"], stdout=subprocess.PIPE, text=True).stdout.split()
+    if supported := [number for number in DEFAULT_ARCHITECTURES if f"compute_{number}" in known]:
+        return supported
+    problem = f"`{nvcc} --list-gpu-arch` names no GPU of compute capability 7.5 or later"
+    raise SystemExit(f"{problem}. {CUDA_OPT_OUT}")
 
 
 def _plan_cuda(plan: Plan, output: str) -> None:

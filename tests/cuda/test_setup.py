@@ -1,11 +1,15 @@
 """When the `cuda` back end is built, for which GPUs, and what it says when it cannot run."""
 
 import importlib.machinery
+import inspect
+import re
 import sys
 import types
+from pathlib import Path
 
 import pytest
 import torch
+from torch.utils import cpp_extension
 
 from csrc import build
 from dpr_kernels.dispatch import availability
@@ -36,6 +40,12 @@ def nvcc(tmp_path, monkeypatch):
         ("8.6", [86]),
         ("6.1;7.5 9.0a;12.0+PTX", [75, 90, 120]),
         ("Ampere;Hopper+PTX", [80, 86, 90]),
+        ("Volta;Turing;Ampere", [75, 80, 86]),
+        ("Ampere+Tegra", [87]),
+        ("Kepler+Tesla Maxwell+Tegra Volta+Tegra Blackwell+Tegra+PTX", [110]),
+        ("8.6(8.0)", [86]),
+        ("native", [75, 80, 90]),
+        ("Pascal;7.0", [75]),
     ],
 )
 def test_architectures(nvcc, monkeypatch, asked, expected):
@@ -43,10 +53,27 @@ def test_architectures(nvcc, monkeypatch, asked, expected):
     assert build.cuda_architectures(nvcc) == expected
 
 
-@pytest.mark.parametrize(("asked", "reason"), [("sm_80", "holds 'sm_80'"), ("6.1;7.0", "names no GPU")])
-def test_an_unusable_list_of_architectures_is_named(nvcc, monkeypatch, asked, reason):
-    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", asked)
-    with pytest.raises(SystemExit, match=f"TORCH_CUDA_ARCH_LIST.*{reason}.*DPR_BUILD_CUDA=0"):
+def test_every_name_that_torch_knows_builds_for_torchs_gpus(nvcc, monkeypatch):
+    source = inspect.getsource(cpp_extension._get_cuda_arch_flags)
+    names = re.findall(r"\('([A-Z][\w+]+)', '\d", source)
+    assert "Ampere+Tegra" in names
+    for name in names:
+        monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", name)
+        built = build.cuda_architectures(nvcc)
+        for gpu in map(int, re.findall(r"code=sm_(\d+)", " ".join(cpp_extension._get_cuda_arch_flags()))):
+            assert gpu < 75 or any(gpu // 10 * 10 <= number <= gpu for number in built), name
+
+
+@pytest.mark.parametrize("entry", ["sm_80", "Ampere+Tesla", "8", "+PTX"])
+def test_an_unusable_architecture_is_named(nvcc, monkeypatch, entry):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", f"9.0;{entry}")
+    with pytest.raises(SystemExit, match=f"ARCH_LIST holds '{re.escape(entry)}'.*DPR_BUILD_CUDA=0"):
+        build.cuda_architectures(nvcc)
+
+
+def test_an_nvcc_that_knows_no_usable_gpu_is_named(nvcc):
+    Path(nvcc).write_text("#!/bin/sh\necho compute_60 compute_70\n")
+    with pytest.raises(SystemExit, match=r"nvcc --list-gpu-arch` names no GPU.*DPR_BUILD_CUDA=0"):
         build.cuda_architectures(nvcc)
 
 
