@@ -59,8 +59,11 @@ def _differentiate_reference(
         # Fresh aliases give partial derivatives even where one input is, or was computed from, another.
         inputs = [t.view_as(t) if want else t for t, want in zip(inputs, wanted, strict=True)]
         pairs = zip(op.reference(inputs, options, saved.detach()), incoming, strict=False)
-    outputs, gradients = zip(*[(y, dy) for y, dy in pairs if dy is not None and y.requires_grad], strict=True)
+    used = [(y, dy) for y, dy in pairs if dy is not None and y.requires_grad]
     targets = [t for t, want in zip(inputs, wanted, strict=True) if want]
+    if not used:  # a loss on an output that no wanted input reaches
+        return [torch.zeros_like(t) for t in targets]
+    outputs, gradients = zip(*used, strict=True)
     return torch.autograd.grad(outputs, targets, gradients, create_graph=create_graph, materialize_grads=True)
 
 

@@ -10,8 +10,9 @@ import hashlib
 import importlib.metadata
 import math
 import os
+import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from dpr_kernels.dispatch.backend_choice import load
 from dpr_kernels.dispatch.fast_path import PLAIN_TYPES
 from dpr_kernels.dispatch.op import Op, Sample, Tensors
 from dpr_kernels.dispatch.tensor_checks import PACK, layout_of
+from dpr_kernels.dispatch.torch_compat import tf32_allowed, without_compiled_autograd
 
 # Relative L2 error of an output, and of a gradient: a few times what right kernels show.
 TOLERANCES = {
@@ -32,6 +34,7 @@ TOLERANCES = {
     torch.bfloat16: (3e-2, 1e-1),
 }
 _PASSED = "passed"
+_THREAD = "dpr-kernels self-check"
 
 
 class Operand(NamedTuple):
@@ -45,6 +48,7 @@ class Configuration(NamedTuple):
     sizes: tuple
     options: Any
     coarsest: torch.dtype
+    tf32: bool
     inputs: tuple[Operand | None, ...]
     incoming: tuple[Operand | None, ...]  # empty where there is no backward pass
 
@@ -57,12 +61,19 @@ def must_wait(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
+def is_running() -> bool:
+    """A sample cannot fill a GPU, so a kernel that loops over tiles should then get few programs."""
+    return threading.current_thread().name == _THREAD
+
+
 def _operand(tensor: Tensor | None, trains: bool = False) -> Operand | None:
     if tensor is None:
         return None
+    wanted = trains and tensor.requires_grad
+    if tensor.ndim > 3 and not tensor.is_contiguous():
+        tensor = tensor.detach().flatten(0, -3)  # as a kernel gets it, which may be as a copy
     address = tensor.data_ptr() if type(tensor) in PLAIN_TYPES else tensor.storage_offset() * tensor.itemsize
-    layout = layout_of(tensor.reshape(-1, *tensor.shape[-2:]) if tensor.ndim > 3 else tensor)
-    return Operand(tensor.dtype, layout, bool(address % 16 == 0), trains and tensor.requires_grad)
+    return Operand(tensor.dtype, layout_of(tensor), bool(address % 16 == 0), wanted)
 
 
 def for_call(
@@ -76,8 +87,8 @@ def for_call(
         if not extras and any(operand and operand.wanted for operand in operands):
             # The usual backward pass. Any other is a configuration of its own, and is checked when it comes.
             incoming = (Operand(inputs[0].dtype), *[None] * (op.max_outputs - 1))
-        coarsest = op.coarsest_dtype(inputs, options)
-        configuration = Configuration(*op.configuration(checked, options), coarsest, operands, incoming)
+        precision = op.coarsest_dtype(inputs, options), tf32_allowed()
+        configuration = Configuration(*op.configuration(checked, options), *precision, operands, incoming)
         key = op, backend, inputs[0].device, configuration
         if key not in _verdicts:
             if must_wait(inputs[0].device):
@@ -105,6 +116,21 @@ def _card_and_versions(device: torch.device) -> list[Any]:
     return facts
 
 
+def _in_new_thread(function: Callable[[], str]) -> str:
+    """Which starts outside the caller's autocast, inference mode, hooks and tracing."""
+    future: Future[str] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    # An executor would take no work once the program's main thread has ended.
+    threading.Thread(target=work, name=_THREAD).start()
+    return future.result()
+
+
 def _verdict(op: Op, backend: str, device: torch.device, configuration: Configuration) -> str:
     name = repr([op.name, backend, _card_and_versions(device), configuration])
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "dpr-kernels")
@@ -112,9 +138,7 @@ def _verdict(op: Op, backend: str, device: torch.device, configuration: Configur
     with contextlib.suppress(OSError, UnicodeError):
         if (text := path.read_text()).endswith("\n"):  # else it is still being written
             return text[:-1]
-    # A new thread starts outside the caller's autocast, inference mode, hooks and tracing.
-    with ThreadPoolExecutor(1) as pool:
-        verdict = pool.submit(_compare, op, backend, device, configuration).result()
+    verdict = _in_new_thread(functools.partial(_compare, op, backend, device, configuration))
     with contextlib.suppress(OSError):  # with a read-only home, each process checks for itself
         folder.mkdir(parents=True, exist_ok=True)
         path.write_text(verdict + "\n")
@@ -154,14 +178,19 @@ def _results(
         return
 
     # A squared loss, tilted along the last axis: under a random gradient a sum such as tau's would cancel.
-    tilted = [y.detach() * counted * torch.linspace(0.05, 0.1, y.shape[-1], device=device) for y in expected]
+    # It shrinks with that axis, so that such a sum stays within fp16's range.
+    tilted = [
+        y.detach() * counted * torch.linspace(0.2, 0.4, y.shape[-1], device=device) / y.shape[-1] ** 0.5
+        for y in expected
+    ]
     incoming = [
         _laid_out(dy, operand, device) for dy, operand in zip(tilted, configuration.incoming, strict=False)
     ]
     extras = (results[-1], *incoming, *[None] * (op.max_outputs - len(incoming)))
     actuals = op.backward(kernels, op.check(inputs, options, extras), inputs, options, extras, wanted)
     loss: Any = sum((y * dy).sum() for y, dy in zip(expected, incoming, strict=True) if dy is not None)
-    loss.backward()
+    if loss.requires_grad:
+        loss.backward()
     for name, gradient, leaf in zip(op.names(inputs, options), actuals, exact, strict=False):
         if gradient is not None:
             yield f"the gradient of {name}", True, gradient, 0 * leaf if leaf.grad is None else leaf.grad
@@ -169,7 +198,7 @@ def _results(
 
 def _compare(op: Op, backend: str, device: torch.device, configuration: Configuration) -> str:
     # Autograd's own thread for the GPU may be the one that waits for this check.
-    with torch.autograd.set_multithreading_enabled(False):
+    with torch.autograd.set_multithreading_enabled(False), without_compiled_autograd():
         present = [operand is not None for operand in configuration.inputs]
         for sample in op.samples(configuration.sizes, configuration.options, present):
             largest = 0.0

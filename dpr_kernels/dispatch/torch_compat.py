@@ -3,7 +3,9 @@
 They are looked up once. If a torch lacks any, public names answer instead and no call takes the fast path.
 """
 
+import contextlib
 import functools
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from operator import attrgetter
@@ -86,6 +88,13 @@ def without_modes(function: Callable[..., T], *arguments: Any) -> T:
         if all(type(mode).__module__ == "torch.utils._device" for mode in modes):
             return torch.overrides.handle_torch_function(cast(Any, without_modes), (), function, *arguments)
     return function(*arguments)
+
+
+def without_compiled_autograd() -> contextlib.AbstractContextManager:
+    """Compiled autograd is on for all threads at once, and waits for any compilation in progress."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    enabled = getattr(module, "compiled_autograd_enabled", False)
+    return getattr(module, "_disable", contextlib.nullcontext)() if enabled else contextlib.nullcontext()
 
 
 @functools.cache

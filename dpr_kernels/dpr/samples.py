@@ -11,7 +11,8 @@ from dpr_kernels.dpr.reference import reference
 
 # Sequences and their length: several tiles that end inside sequences, and sequences shorter than a strip.
 _BATCHES = ((23, 37), (300, 1))
-_CLEAR_LEAD = 0.9  # where a pattern's weight is over this share of another's, rounding may swap their ranks
+# Rounding may swap two patterns whose cosines are closer than this share of their spread, d_c ** -0.5.
+_CLEAR_LEAD = 0.1
 
 
 def samples(sizes: tuple, options: Options, present: Sequence[bool]) -> Iterator[Sample]:
@@ -40,5 +41,6 @@ def samples(sizes: tuple, options: Options, present: Sequence[bool]) -> Iterator
         counted = None
         if (k := options.top_k) and k < patterns:
             weights = reference(x, mask, params, options._replace(top_k=None))[1].sort(descending=True).values
-            counted = weights[..., k] <= _CLEAR_LEAD * weights[..., k - 1]
+            lead = (weights[..., k - 1] / weights[..., k]).log() / params.tau
+            counted = ~(lead < _CLEAR_LEAD * context**-0.5)  # a padded token's lead is NaN
         yield Sample((x, mask, *params.flat()), counted)

@@ -1,15 +1,19 @@
 """`auto` tries a GPU kernel on a fixed input before it trusts it. Here the CPU kernels play that part."""
 
+import concurrent.futures.thread
 import contextlib
 import sys
 import types
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 
 from dpr_kernels import Availability, SlowBackendWarning, backend_for, fused_dpr, sparse_ridge_solve
 from dpr_kernels.dispatch import availability, backend_choice, fast_path, self_check
+from dpr_kernels.dpr.operands import Options
+from dpr_kernels.dpr.samples import samples
 from tests.contract.layouts import offset_by_one, transposed, with_incoming
 from tests.dpr_calls import assert_right, make_call, only_training, run
 from tests.ridge import problems
@@ -140,6 +144,28 @@ def test_each_configuration_has_its_own_check(card, change, condition):
     assert (backend_for(**call), backend_for(**call | change(call))) == ("triton", "cuda")
 
 
+def test_tf32_has_its_own_check_whatever_the_dtypes(card, monkeypatch):
+    call = only_training(make_call(*SMALL, param_dtype=torch.bfloat16))
+    for allowed in (False, True):
+        monkeypatch.setattr(self_check, "tf32_allowed", lambda allowed=allowed: allowed)
+        fast_path.plan_cache.clear()
+        backend_for(**call)
+    assert len(card.launches) == 4
+
+
+def test_an_input_that_is_copied_is_checked_as_the_copy(card):
+    card.faults["triton", "forward"] = _when(lambda x, *_: x.data_ptr() % 16 == 0)
+    call = make_call((2, 3, 5, 8), *SMALL[1:])
+    assert backend_for(**call | {"x": offset_by_one(call["x"].detach()).transpose(0, 1)}) == "cuda"
+
+
+def test_top_k_among_many_patterns_leaves_tokens_to_compare():
+    options = Options(1, False, 32, False, 0, None)
+    assert all(
+        s.counted.sum() >= 10 for s in samples((256, 256, 64, (3,)), options, [True, False] + [True] * 8)
+    )
+
+
 def test_a_fault_for_short_sequences_alone_is_found(card):
     card.faults["triton", "forward"] = _when(lambda x, *_: x.shape[1] == 1)
     assert backend_for(**make_call(*SMALL)) == "cuda"
@@ -165,11 +191,34 @@ def test_an_unusual_incoming_gradient_is_checked_when_it_comes(card):
         {"dtype": torch.float16, "top_k": 1},
         {"dtype": torch.bfloat16, "top_k": 3, "masked": True},
         {"causal": True, "return_state": True},
+        {"shape": (2, 3, 0, 8)},
+        {"shape": (1, 1, 2048), "widths": (1,), "patterns": 1, "dtype": torch.float16},
     ],
     ids=str,
 )
 def test_no_false_alarm(card, options):
     assert backend_for(**make_call(**options)) == "triton"
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_loss_that_reaches_no_trained_tensor(card, create_graph):
+    call = only_training(make_call(*SMALL, return_routing=True), "basis")
+    (gradient,) = torch.autograd.grad(fused_dpr(**call)[1].sum(), call["basis"], create_graph=create_graph)
+    assert not gradient.any()
+
+
+def test_the_check_runs_after_the_main_thread_has_ended(card, monkeypatch):
+    monkeypatch.setattr(concurrent.futures.thread, "_shutdown", True)
+    assert backend_for(**make_call(*SMALL)) == "triton"
+
+
+def test_the_check_stays_out_of_compiled_autograd(card):
+    # There it would wait for the compilation that waits for it.
+    compiler = mock.Mock()
+    with torch._dynamo.compiled_autograd._enable(compiler):
+        assert backend_for(**make_call(*SMALL)) == "triton"
+        assert torch._dynamo.compiled_autograd.compiled_autograd_enabled
+    compiler.assert_not_called()
 
 
 @pytest.mark.parametrize(

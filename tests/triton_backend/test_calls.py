@@ -11,7 +11,7 @@ import torch
 
 from csrc.build import CSRC
 from dpr_kernels import backend_for, fused_dpr
-from dpr_kernels.dispatch import backend_choice
+from dpr_kernels.dispatch import backend_choice, self_check
 from dpr_kernels.dispatch.backend_choice import load
 from dpr_kernels.dpr.operands import Options, Params, Sizes
 from tests.dpr_calls import assert_close, assert_right, exact, make_call, only_training, run
@@ -114,6 +114,20 @@ def test_bf16s_digits_pass_the_self_check(monkeypatch, tmp_path, options):
     assert (
         backend_for(**make_call((1, 1, 16), (3,), dtype=torch.bfloat16, device=DEVICE, **options)) == "triton"
     )
+
+
+def test_the_self_check_gives_a_router_several_tiles_on_a_large_gpu(package, monkeypatch, tmp_path):
+    launch = mock.Mock()
+    monkeypatch.setattr(package.calls, "launcher_for", lambda *_: launch)
+    monkeypatch.setattr(package.calls, "_multiprocessors", lambda _: 132)
+    monkeypatch.setitem(backend_choice.PREFERRED, DEVICE, ("triton",))
+    monkeypatch.setattr(self_check, "TOLERANCES", {torch.float32: (torch.inf, torch.inf)})
+    monkeypatch.setattr(self_check, "_verdicts", {})
+    monkeypatch.setattr(package, "forward", lambda *arguments: arguments[5].zero_())
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    backend_for(**make_call((1, 1, 16), (3,), device=DEVICE))
+    _, programs, tile, *_, tokens, _, side, _ = launch.call_args_list[0].args
+    assert tokens > 2 * (programs - side) * tile.tokens
 
 
 @pytest.mark.parametrize("length", [2, 3, 4, 5])

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dpr_kernels.dispatch import self_check
 from dpr_kernels.dispatch.tensor_checks import PACK, layout_of
 from dpr_kernels.dispatch.torch_compat import tf32_allowed
 from dpr_kernels.dpr.operands import Options, Params, Sizes
@@ -111,7 +112,9 @@ def backward(
     needs_unfold = needs_correlation or _any(*grads.conv_biases)
 
     processors = _multiprocessors(x.device)
-    resident_routers = _ROUTING_WARPS_EACH // plan.routing.warps * processors
+    resident_routers = (
+        _ROUTING_WARPS_EACH // plan.routing.warps * (1 if self_check.is_running() else processors)
+    )
     routers = _sharers(blocks(count, plan.routing.tokens), resident_routers, plan.partials)
     correlation_tiles = blocks(plan.window, plan.correlate.features) * blocks(d, plan.correlate.channels)
     resident_splits = _CORRELATORS_EACH * processors // correlation_tiles
