@@ -27,7 +27,7 @@ def _gelu(h: Tensor) -> Tensor:
     return 0.5 * h * torch.erfc(h * -(0.5**0.5))
 
 
-def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager:
+def without_autocast(x: Tensor) -> contextlib.AbstractContextManager:
     device = x.device.type
     if device != "meta" and torch.is_autocast_enabled(device):
         return torch.autocast(device, enabled=False)
@@ -48,7 +48,7 @@ def reference(
     """Return y in x's dtype and the routing weights. All arithmetic is in at least fp32."""
     dtype = torch.promote_types(x.dtype, torch.float32)
     new = slice(options.history, None)
-    with _without_autocast(x):
+    with without_autocast(x):
         wide = x.to(dtype) if mask is None else torch.where(mask[..., None], x.to(dtype), 0.0)
         branches = [_depthwise_conv(wide, weight.to(dtype), options) for weight in params.conv_weights]
         if params.conv_biases:

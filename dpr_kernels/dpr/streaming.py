@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dpr_kernels.dispatch.tensor_checks import check_tensor, wrong_shape
 from dpr_kernels.dpr.checks import check_flag, check_tokens
+from dpr_kernels.dpr.reference import without_autocast
 
 
 def with_state(
@@ -37,7 +38,9 @@ def with_state(
         raise wrong_shape("state", state.shape, f"[..., max(k_i) - 1, d] = {list(expected)}")
     if not history:
         return x, mask, 0
-    return torch.cat([state, x], -2), None if mask is None else F.pad(mask, (history, 0), value=True), history
+    with without_autocast(x):  # on a CPU, its `cat` refuses the other half type
+        rows = torch.cat([state, x], -2)
+    return rows, None if mask is None else F.pad(mask, (history, 0), value=True), history
 
 
 def next_state(rows: Tensor, mask: Tensor | None, history: int) -> Tensor:

@@ -73,6 +73,11 @@ def test_a_bad_argument_is_named(change, error, message):
         fused_dpr(**make_call(causal=True, return_state=True) | change)
 
 
+def test_a_state_in_one_half_type_under_autocast_to_the_other():
+    call = make_call(dtype=torch.float16, causal=True, return_state=True, backend="reference")
+    assert all(map(torch.equal, torch.autocast("cpu", torch.bfloat16)(fused_dpr)(**call), fused_dpr(**call)))
+
+
 class Step(torch.nn.Module):
     def __init__(self):
         super().__init__()
