@@ -23,8 +23,8 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from dpr import DPR, attach_dpr
-from dpr.bench.baselines import conv1d_form
+from benchmarks.step import EagerDPR
+from dpr import attach_dpr
 from dpr.bench.cases import Case
 from dpr.hosts.heads import find_heads
 from dpr.layer import dpr_layers
@@ -35,7 +35,6 @@ sys.path.append(str(Path(sys.prefix) / "hosts"))  # where `make test` installs t
 
 B, L, H = 32, 96, 96
 WARM_UP, LEAST_ROUNDS = 2, 9
-_ARGUMENTS = ("conv_weights", "conv_biases", "proj_weight", "proj_bias", "centroids", "basis", "tau", "gamma")
 # Widths from 16 to 512, and every layout of the table.
 CASES: dict[str, dict[str, Any]] = {
     "built_in-PatchTST": {"d_model": 128},
@@ -51,18 +50,6 @@ CASES: dict[str, dict[str, Any]] = {
     "neuralforecast-PatchTST": {"hidden_size": 128},
     "transformers-PatchTST": {"d_model": 128, "pooling_type": None},
 }
-
-
-class EagerDPR(nn.Module):
-    """The paper's layer in plain PyTorch, on a fused layer's weights."""
-
-    def __init__(self, fused: DPR) -> None:
-        super().__init__()
-        self.weights = fused
-
-    def forward(self, x: Tensor) -> Tensor:
-        arguments = {name: getattr(self.weights, name) for name in _ARGUMENTS}
-        return conv1d_form(x=x.flatten(0, -3), causal=False, **arguments).view(x.shape)
 
 
 class Heads(nn.Module):
@@ -100,7 +87,8 @@ def variants(host: str, channels: int) -> tuple[list[nn.Module], list[Tensor]]:
     layer = attach_dpr(
         fused, head="heads.*", layout=site.layout, d_model=width, kernel_sizes=sizes, gamma=0.1
     )
-    eager.dpr = by_hand = EagerDPR(copy.deepcopy(layer))
+    eager.dpr = by_hand = copy.deepcopy(layer)
+    by_hand.__class__ = EagerDPR
 
     def adapt(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
         x = args[0]

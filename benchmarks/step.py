@@ -25,7 +25,8 @@ class EagerDPR(DPR):
     def forward(self, x: Tensor, return_routing: bool = False, *, mask: Tensor | None = None) -> Tensor:
         convs = {"conv_weights": list(self.conv_weights), "conv_biases": list(self.conv_biases)}
         rest = dict(self.named_parameters(recurse=False))
-        return conv1d_form(x=x.flatten(0, -3), causal=self.causal, **convs, **rest).view_as(x)
+        mask = None if mask is None else mask.flatten(0, -2)
+        return conv1d_form(x=x.flatten(0, -3), causal=self.causal, mask=mask, **convs, **rest).view_as(x)
 
 
 def plain(model: nn.Module) -> nn.Module:

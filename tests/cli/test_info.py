@@ -23,7 +23,7 @@ def test_check_covers_every_available_back_end(capsys):
 
 
 def test_check_fails_on_a_wrong_kernel_and_goes_on(monkeypatch, capsys):
-    monkeypatch.setattr(cpu, "forward", lambda x, params, sizes, causal, y, routing, preact: y.copy_(x))
+    monkeypatch.setattr(cpu, "forward", lambda x, mask, params, sizes, options, y, *_: y.copy_(x))
     monkeypatch.setattr("dpr_kernels.ridge.cpu.forward", lambda problems, w: w.fill_(1 / w.shape[1]))
     monkeypatch.setattr(
         dpr_kernels,
