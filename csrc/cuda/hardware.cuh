@@ -9,6 +9,7 @@
 #include <cstdint>
 
 #define DPR_DEVICE __device__ __forceinline__
+#define DPR_DEVICE_CALLED inline __device__ __noinline__
 #if __CUDA_ARCH__ >= 800
 #define DPR_AMPERE 1
 #else
@@ -49,6 +50,23 @@ DPR_DEVICE float2 unpack_pair(BFloat, uint32_t word) {
   return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000u)};
 }
 
+// The same number, but what is computed from it cannot be hoisted out of a loop, to tie up registers there.
+DPR_DEVICE int64_t pinned(int64_t number) {
+  asm volatile("" : "+l"(number));
+  return number;
+}
+
+// The same address. nvcc cannot see how it was made, so it cannot redo part of that at every step of a loop.
+template <class T>
+DPR_DEVICE T* opaque(T* global) {
+  asm("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}
+
+// No load is scheduled across this. It costs one instruction, and orders nothing that the kernels rely on.
+DPR_DEVICE void hold_back_loads() { __syncwarp(); }
+
 DPR_DEVICE uint32_t round_to_tf32(uint32_t bits) {
 #if DPR_AMPERE
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
@@ -56,7 +74,7 @@ DPR_DEVICE uint32_t round_to_tf32(uint32_t bits) {
   return bits;
 }
 
-// Both are good to 2 ulp, and flush subnormal numbers to zero.
+// These three are good to 2 ulp, and flush subnormal numbers to zero.
 DPR_DEVICE float fast_exp2(float v) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(v));
   return v;
@@ -64,6 +82,11 @@ DPR_DEVICE float fast_exp2(float v) {
 
 DPR_DEVICE float fast_reciprocal(float v) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(v));
+  return v;
+}
+
+DPR_DEVICE float fast_rsqrt(float v) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(v));
   return v;
 }
 
@@ -76,6 +99,14 @@ DPR_DEVICE void multiply_add_if(uint32_t condition, float (&sum)[4], const float
       : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
       : "f"(a[0]), "f"(a[1]), "f"(a[2]), "f"(a[3]), "f"(b[0]), "f"(b[1]), "f"(b[2]), "f"(b[3]),
         "r"(condition));
+}
+
+// if (condition) store 16 bytes to global memory. Given a C++ `if`, nvcc branches around the words' making.
+DPR_DEVICE void store_if(bool condition, void* to, const uint32_t* w) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }"
+               :
+               : "r"(uint32_t(condition)), "l"(__cvta_generic_to_global(to)), "r"(w[0]), "r"(w[1]), "r"(w[2]),
+                 "r"(w[3]));
 }
 
 // Starts a copy of 16 bytes from global to shared memory. It passes L1 by, which leaves L1 to the weights.
@@ -118,6 +149,12 @@ DPR_DEVICE void load_matrices_transposed(uint32_t (&w)[2], const void* row) {
                : "=r"(w[0]), "=r"(w[1])
                : "r"(shared_address(row))
                : "memory");
+}
+
+// Transposes one such matrix from register to register.
+DPR_DEVICE uint32_t transpose_matrix(uint32_t word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
 }
 
 // c += a @ b on the tensor cores; mma.cuh has the layouts.

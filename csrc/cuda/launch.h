@@ -8,8 +8,7 @@
 
 namespace dpr::cuda {
 
-// All that sm_75 gives a block. No kernel asks for more, so one set of tiles serves every GPU.
-constexpr int kMaxSharedBytes = 64 * 1024;
+constexpr int kSharedBytesOnEveryGpu = 64 * 1024;  // all that sm_75 gives a block
 constexpr int kSharedBytesWithoutOptIn = 48 * 1024;
 
 inline void check(cudaError_t status, const char* what) {
@@ -21,13 +20,14 @@ struct Grid {
   int64_t blocks;
   int threads;
   int shared_bytes;
+  int shared_limit = kSharedBytesOnEveryGpu;  // the most that the kernel ever asks of this GPU
 };
 
 template <class Args>
 void launch(const char* name, void (*kernel)(Args), Grid grid, cudaStream_t stream, Args args) {
   if (grid.shared_bytes > kSharedBytesWithoutOptIn) {
     // Always the same limit, so that another thread's call cannot lower it before this launch.
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes), name);
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_limit), name);
   }
   void* pointers[] = {&args};
   const dim3 blocks(unsigned(grid.blocks)), threads(grid.threads);

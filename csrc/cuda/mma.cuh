@@ -29,21 +29,20 @@ struct FragC {
 struct Tf32 {};    // floats rounded to 11 bits
 struct Tf32x3 {};  // floats split in two, for nearly all of fp32's accuracy from three products
 
+// How such an operand is kept in memory.
+template <class Operand>
+using Stored = std::conditional_t<sizeof(Operand) == 2, Operand, float>;
+
 DPR_DEVICE FragA float_a(float a0, float a1, float a2, float a3) {
   return {{__float_as_uint(a0), __float_as_uint(a1), __float_as_uint(a2), __float_as_uint(a3)}};
 }
 
 DPR_DEVICE FragB float_b(float b0, float b1) { return {{__float_as_uint(b0), __float_as_uint(b1)}}; }
 
-// One product's result as the next one's left side. Depth t is column 2t, and depth t + 4 column 2t + 1.
-DPR_DEVICE FragA as_left(const FragC& c) { return float_a(c.value[0], c.value[2], c.value[1], c.value[3]); }
-
-// The float product for sm_75, in full fp32 on the CUDA cores.
-DPR_DEVICE void mma_by_shuffles(FragC& c, const FragA& a, const FragB& b) {
-  auto from = [](uint32_t word, int g, int t) {
-    return __shfl_sync(kAllLanes, __uint_as_float(word), 4 * g + t);
-  };
-#pragma unroll 1
+// The float product for sm_75, in full fp32 on the CUDA cores. Inlined, it would double the time to compile.
+DPR_DEVICE_CALLED FragC mma_by_shuffles(FragC c, FragA a, FragB b) {
+  auto from = [](uint32_t word, int g, int t) { return __uint_as_float(from_lane(word, 4 * g + t)); };
+#pragma unroll
   for (int t = 0; t < 4; ++t) {
 #pragma unroll
     for (int k = 0; k < 2; ++k) {
@@ -56,6 +55,7 @@ DPR_DEVICE void mma_by_shuffles(FragC& c, const FragA& a, const FragB& b) {
       }
     }
   }
+  return c;
 }
 
 template <class Frag, class Change>
@@ -65,27 +65,36 @@ DPR_DEVICE Frag map_words(Frag frag, Change change) {
   return frag;
 }
 
-DPR_DEVICE void mma(Tf32, FragC& c, const FragA& a, const FragB& b) {
-  if (!has_ampere_mma()) return mma_by_shuffles(c, a, b);
-  auto rounded = [](uint32_t word) { return round_to_tf32(word); };
-  mma_tf32(c.value, map_words(a, rounded).word, map_words(b, rounded).word);
+// Tensor cores truncate a TF32 operand, which on average takes 2^-11 / (2 ln 2) of it. This factor gives that
+// back, so it is as good as rounding, and costs one instruction where rounding costs three.
+template <class Operand>
+DPR_DEVICE float truncation_factor(Operand) {
+  return std::is_same_v<Operand, Tf32> && has_ampere_mma() ? 1.000352f : 1.0f;
 }
 
-// For a few steps only: tensor cores truncate their sums, and over a long product that bias would pass 1e-5.
-DPR_DEVICE void mma_split(FragC& c, const FragA& a, const FragB& b) {
-  if (!has_ampere_mma()) return mma_by_shuffles(c, a, b);
+// The factor is less than any step of TF32, so an exact operand stays exact.
+template <class Operand, class Frag>
+DPR_DEVICE Frag rounded(Operand operand, const Frag& frag) {
+  if constexpr (!std::is_same_v<Operand, Tf32>) return frag;
+  auto scaled = [&](uint32_t word) { return truncation_factor(operand) * __uint_as_float(word); };
+  return map_words(frag, [&](uint32_t word) { return __float_as_uint(scaled(word)); });
+}
+
+DPR_DEVICE void mma(Tf32, FragC& c, const FragA& a, const FragB& b) {
+  if (has_ampere_mma()) return mma_tf32(c.value, a.word, b.word);
+  c = mma_by_shuffles(c, a, b);
+}
+
+DPR_DEVICE void mma(Tf32x3, FragC& c, const FragA& a, const FragB& b) {
+  if (!has_ampere_mma()) return mma(Tf32{}, c, a, b);
   auto high = [](uint32_t word) { return word & 0xffffe000u; };
   auto low = [=](uint32_t word) {
     return __float_as_uint(__uint_as_float(word) - __uint_as_float(high(word)));
   };
-  mma_tf32(c.value, map_words(a, low).word, map_words(b, high).word);
-  mma_tf32(c.value, map_words(a, high).word, map_words(b, low).word);
-  mma_tf32(c.value, map_words(a, high).word, map_words(b, high).word);
-}
-
-DPR_DEVICE void mma(Tf32x3, FragC& c, const FragA& a, const FragB& b) {
-  FragC step{};
-  mma_split(step, a, b);
+  FragC step{};  // tensor cores truncate their sums, and over a long product that bias would pass 1e-5
+  mma_tf32(step.value, map_words(a, low).word, map_words(b, high).word);
+  mma_tf32(step.value, map_words(a, high).word, map_words(b, low).word);
+  mma_tf32(step.value, map_words(a, high).word, map_words(b, high).word);
 #pragma unroll
   for (int i = 0; i < 4; ++i) c.value[i] += step.value[i];
 }
@@ -100,19 +109,62 @@ DPR_DEVICE void mma(BFloat, FragC& c, const FragA& a, const FragB& b) {
   if (has_ampere_mma()) return mma_bf16(c.value, a.word, b.word);
   auto low = [](uint32_t word) { return word << 16; };
   auto high = [](uint32_t word) { return word & 0xffff0000u; };
-  mma_by_shuffles(c, map_words(a, low), map_words(b, low));
-  mma_by_shuffles(c, map_words(a, high), map_words(b, high));
+  c = mma_by_shuffles(c, map_words(a, low), map_words(b, low));
+  c = mma_by_shuffles(c, map_words(a, high), map_words(b, high));
 }
 
-// Calls body(operand type) for a product of tensors stored as T. `exact` forbids rounding floats to TF32.
-template <class T, class Body>
-DPR_DEVICE void with_operand_type(bool exact, Body body) {
-  if constexpr (!std::is_same_v<T, float>) {
-    body(T{});
-  } else if (exact && has_ampere_mma()) {
-    body(Tf32x3{});
+// A thread's share of an 8 x 8 matrix of operands: columns 2t and 2t + 1 of row g, as in half of a FragC.
+// Products of pairs look alike for every operand type, and take one product's result as the next one's input.
+template <class Operand>
+struct Pair {
+  static constexpr int kWords = sizeof(Stored<Operand>) / 2;
+
+  uint32_t word[kWords];
+
+  // Of floats that pack.cu has rounded to TF32, or whose truncation the caller makes up for.
+  static DPR_DEVICE Pair as_given(float first, float second) {
+    if constexpr (kWords == 1) {
+      return {{pack_pair(Operand{}, first, second)}};
+    } else {
+      return {{__float_as_uint(first), __float_as_uint(second)}};
+    }
+  }
+
+  static DPR_DEVICE Pair of(float first, float second) {
+    return rounded(Operand{}, as_given(first, second));
+  }
+
+  static DPR_DEVICE Pair of(const FragC& c, int half) { return of(c.value[2 * half], c.value[2 * half + 1]); }
+
+  DPR_DEVICE Pair transposed() const {
+    if constexpr (kWords == 1) {
+      return {{transpose_matrix(word[0])}};
+    } else {  // the floats' halves travel as two matrices
+      auto lows = [](uint32_t a, uint32_t b) { return (a & 0xffffu) | b << 16; };
+      auto highs = [](uint32_t a, uint32_t b) { return a >> 16 | (b & 0xffff0000u); };
+      const uint32_t low = transpose_matrix(lows(word[0], word[1]));
+      const uint32_t high = transpose_matrix(highs(word[0], word[1]));
+      return {{lows(low, high), highs(low, high)}};
+    }
+  }
+};
+
+// c += [upper; lower] @ b.T, of depth 8, for float operands.
+template <class Operand>
+DPR_DEVICE void mma(FragC& c, Pair<Operand> upper, Pair<Operand> lower, Pair<Operand> b) {
+  mma(Operand{}, c, {{upper.word[0], lower.word[0], upper.word[1], lower.word[1]}}, {{b.word[0], b.word[1]}});
+}
+
+// The same of depth 16, for any operands.
+template <class Operand>
+DPR_DEVICE void mma(FragC& c, const Pair<Operand> (&upper)[2], const Pair<Operand> (&lower)[2],
+                    const Pair<Operand> (&b)[2]) {
+  if constexpr (Pair<Operand>::kWords == 1) {
+    const FragA a{{upper[0].word[0], lower[0].word[0], upper[1].word[0], lower[1].word[0]}};
+    mma(Operand{}, c, a, {{b[0].word[0], b[1].word[0]}});
   } else {
-    body(Tf32{});
+    mma(c, upper[0], lower[0], b[0]);
+    mma(c, upper[1], lower[1], b[1]);
   }
 }
 

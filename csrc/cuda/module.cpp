@@ -19,15 +19,22 @@ void on_device(int device, int64_t stream, Launches launches) {
   launches(reinterpret_cast<cudaStream_t>(stream));
 }
 
-// Binds `name(call, device, stream, multiprocessors, exact, allocate)`, where allocate(bytes) returns a
+int shared_limit(int device) {
+  int bytes = 0;
+  const cudaDeviceAttr attribute = cudaDevAttrMaxSharedMemoryPerBlockOptin;
+  check(cudaDeviceGetAttribute(&bytes, attribute, device), "cudaDeviceGetAttribute");
+  return bytes;
+}
+
+// Binds `name(call, device, stream, multiprocessors, precision, allocate)`, where allocate(bytes) returns a
 // tensor. It is dropped on return, which is safe: torch reuses its memory only for later work on the stream.
 template <class Call>
 void bind(py::module_& module, const char* name, Call (*parse)(const py::tuple&),
           void (*run)(const Call&, const Plan&, cudaStream_t)) {
   module.def(name, [=](const py::tuple& arguments, int device, int64_t stream, int multiprocessors,
-                       bool exact, const py::function& allocate) {
+                       int precision, const py::function& allocate) {
     const Call call = parse(arguments);
-    Plan plan = make_plan(call, multiprocessors, exact);
+    Plan plan = make_plan(call, {multiprocessors, shared_limit(device)}, Precision(precision));
     const py::object workspace = allocate(plan.workspace_bytes);
     plan.workspace = binding::pointer<char>(workspace.attr("data_ptr")().cast<int64_t>());
     on_device(device, stream, [&](cudaStream_t on) { run(call, plan, on); });

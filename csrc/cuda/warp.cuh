@@ -13,6 +13,13 @@ DPR_DEVICE int lane() { return threadIdx.x % 32; }
 DPR_DEVICE int quad() { return lane() / 4; }
 DPR_DEVICE int quad_lane() { return lane() % 4; }
 
+DPR_DEVICE uint32_t from_lane(uint32_t word, int source) {
+  return __float_as_uint(__shfl_sync(kAllLanes, __uint_as_float(word), source));
+}
+
+// As warp(), but the compiler then knows that all lanes agree, and that a loop from here cannot diverge.
+DPR_DEVICE int uniform_warp() { return from_lane(warp(), 0); }
+
 template <int kLanes>
 DPR_DEVICE float sum_across(float v) {
 #pragma unroll

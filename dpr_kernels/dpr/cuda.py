@@ -11,6 +11,9 @@ from dpr_kernels.dpr import native
 from dpr_kernels.dpr.operands import Options, Params, Sizes
 from dpr_kernels.runtime import cuda
 
+_TF32X3, _TF32, _F16, _BF16 = range(4)  # Precision in csrc/dpr/cuda/plan.h
+_HALF_PRECISIONS = {torch.float16: _F16, torch.bfloat16: _BF16}
+
 
 def refusal(x: Tensor, sizes: Sizes) -> str | None:
     for name, size, limit in (
@@ -29,10 +32,15 @@ def _multiprocessors(device: int) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def _launch(kernel: Callable[..., None], x: Tensor, call: tuple) -> None:
-    exact = x.dtype is torch.float32 and not tf32_allowed()
+def _launch(kernel: Callable[..., None], x: Tensor, options: Options, call: tuple) -> None:
+    precision = _HALF_PRECISIONS.get(options.autocast or x.dtype) or (_TF32 if tf32_allowed() else _TF32X3)
     allocate = functools.partial(x.new_empty, dtype=torch.uint8)
-    cuda.launch(kernel, x, call, _multiprocessors(x.get_device()), exact, allocate)
+    cuda.launch(kernel, x, call, _multiprocessors(x.get_device()), precision, allocate)
+
+
+def _mixes_half_types(x: Tensor, options: Options) -> bool:
+    """No kernel is built for so rare a call, so it goes through copies in fp32."""
+    return x.dtype is not torch.float32 and options.autocast not in (None, x.dtype)
 
 
 def forward(
@@ -45,9 +53,14 @@ def forward(
     routing: Tensor | None,
     preact: Tensor | None,
 ) -> None:
+    if _mixes_half_types(x, options):
+        wide = torch.empty_like(y, dtype=torch.float32)
+        forward(x.float(), mask, params, sizes, options, wide, routing, preact)
+        y.copy_(wide)
+        return
     x = x.contiguous()  # the kernels take any alignment, but no strides
     call = native.inputs(x, mask, params, sizes, options) + native.forward_rest(y, routing, preact)
-    _launch(cuda.kernels.dpr_forward, x, call)
+    _launch(cuda.kernels.dpr_forward, x, options, call)
 
 
 def backward(
@@ -62,8 +75,14 @@ def backward(
     dx: Tensor | None,
     grads: Params[Tensor | None],
 ) -> None:
+    if _mixes_half_types(x, options):
+        wide = None if dx is None else torch.empty_like(dx, dtype=torch.float32)
+        backward(x.float(), mask, params, sizes, options, preact, dy.float(), drouting, wide, grads)
+        if dx is not None and wide is not None:
+            dx.copy_(wide)
+        return
     x, dy = x.contiguous(), dy.contiguous()
     call = native.inputs(x, mask, params, sizes, options) + native.backward_rest(
         preact, dy, drouting, dx, grads
     )
-    _launch(cuda.kernels.dpr_backward, x, call)
+    _launch(cuda.kernels.dpr_backward, x, options, call)

@@ -20,8 +20,14 @@ def device_refusal(device: torch.device) -> str | None:
         return f"{device} has compute capability {major}.{minor}, and it needs 7.5"
     # Machine code runs on later GPUs of its major version, and the newest's PTX on any later GPU.
     built, number = [int(n) for n in kernels.architectures.split()], 10 * major + minor
-    if number < built[-1] and not any(10 * major <= n <= number for n in built):
-        return f"it was not built for {device}: reinstall with TORCH_CUDA_ARCH_LIST={major}.{minor}"
+    if any(10 * major <= n <= number for n in built):
+        return None
+    advice = f"reinstall with TORCH_CUDA_ARCH_LIST={major}.{minor}"
+    if number < built[-1]:
+        return f"it was not built for {device}: {advice}"
+    if kernels.driver_version() < kernels.runtime_version:  # a driver cannot read a later toolkit's PTX
+        problem = f"it has only PTX for {device}, and the driver is older than the nvcc that wrote it"
+        return f"{problem}: update the driver, or {advice}"
     return None
 
 

@@ -29,13 +29,15 @@ def _barriers(folder, *calls):
 
 DPR_BARRIERS = _barriers("dpr/cuda", "__syncthreads()")
 DPR_TYPOS = {
-    "halo one row short": Bug(
-        "dpr/cuda/forward.cu", "kTileRows + plan.span - 1", "kTileRows + plan.span - 2"
+    "halo one row short": Bug("dpr/cuda/strips.cuh", "window - plan.before", "window - plan.before - 1"),
+    "window one token early": Bug(
+        "dpr/cuda/strips.cuh", "plan.before - earlier", "max_of(plan.before - earlier - 1, 0)"
     ),
     "mask one token long": Bug("dpr/cuda/context.cuh", "plan.shape.length - position", "plan.shape.length"),
-    "no wait for copies": Bug("dpr/cuda/forward.cu", "wait_for_copies()", "void()"),
-    "no warp barrier": Bug("dpr/cuda/forward.cu", "__syncwarp()", "void()"),
-    "one row past the end": Bug("cuda/memory.cuh", "top + row >= matrix.rows", "top + row > matrix.rows"),
+    "no warp barrier": Bug("dpr/cuda/strips.cuh", "__syncwarp()", "void()"),
+    "no wait for x": Bug("dpr/cuda/strips.cuh", "wait_for_copies()", "void()"),
+    "no wait for the weights": Bug("dpr/cuda/forward.cu", "wait_for_copies()", "void()"),
+    "one row past the end": Bug("cuda/memory.cuh", "upper < end", "upper <= end"),
     "misaligned vectors": Bug("cuda/memory.cuh", "columns % 8 == 0", "true"),
 }
 RIDGE_BUGS = _barriers("ridge", "team.sync()", "block.sync()") | {

@@ -3,16 +3,19 @@
 import functools
 import importlib.util
 import re
-import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
+from benchmarks.instructions import cuda_kernels
 from tests.cuda.emulation import SHARED_KB
 
-TYPES = {"fp32": "If", "fp16": "I6__half", "bf16": "I13__nv_bfloat16"}  # as template arguments are mangled
-KERNELS = ("forward_kernel", "routing_kernel", "context_kernel")
+# The template arguments as they are mangled: x's type, then the operands'.
+F16, BF16, TF32, TF32X3 = "6__half", "13__nv_bfloat16", "NS0_4Tf32E", "NS0_6Tf32x3E"
+ANY_PASS = {"fp32": "f" + TF32X3, "tf32": "f" + TF32, "bf16": BF16 + "S2_", "bf16 autocast": "f" + BF16}
+FORWARD = ANY_PASS | {"fp16": F16 + "S2_", "fp16 autocast": "f" + F16}
+BACKWARD = ANY_PASS | {"fp16": F16 + TF32}
+KERNELS = {"forward_kernel": FORWARD, "routing_kernel": BACKWARD, "context_kernel": BACKWARD}
 # Bytes. With none, nothing spills; the driver keeps 1 KB for each thread in any case.
 RIDGE_STACKS = {
     "search_kernelILi4E": 0,
@@ -25,23 +28,20 @@ RIDGE_STACKS = {
 class Binary:
     """The module's machine code for one architecture."""
 
-    def __init__(self, cuobjdump, module, architecture):
-        def dump(what):
-            command = [cuobjdump, what, "-arch", f"sm_{architecture}", module]
-            return subprocess.check_output(command, text=True, env={"PATH": str(Path(cuobjdump).parent)})
-
-        self.architecture = architecture
+    def __init__(self, architecture):
+        dump = functools.partial(cuda_kernels.dump, architecture)
+        self.architecture, self.listing = architecture, dump("-sass")
         self.usage = {
             name: {key: int(value) for key, value in re.findall(r"(\w+):(\d+)", line)}
             for name, line in re.findall(r"Function (\w+):\n(.*)", dump("-res-usage"))
         }
         self.code = {
             text.split()[0]: {int(at, 16): line for at, line in re.findall(r"/\*(\w{4,5})\*/ +(.*?);", text)}
-            for text in dump("-sass").split("Function : ")[1:]
+            for text in self.listing.split("Function : ")[1:]
         }
 
     def instructions(self, kernel, dtype):
-        (code,) = (code for name, code in self.code.items() if kernel + TYPES[dtype] in name)
+        (code,) = (code for name, code in self.code.items() if f"{kernel}I{KERNELS[kernel][dtype]}E" in name)
         return code
 
     def has(self, kernel, dtype, pattern):
@@ -50,9 +50,7 @@ class Binary:
 
 @pytest.fixture(scope="module")
 def cuobjdump(need):
-    triton = importlib.util.find_spec("triton")
-    in_triton = triton and shutil.which(Path(triton.origin).parent / "backends/nvidia/bin/cuobjdump")
-    return need(in_triton or shutil.which("cuobjdump"), "needs cuobjdump, from Triton or the CUDA toolkit")
+    return need(cuda_kernels.find_cuobjdump(), "needs cuobjdump, from Triton or the CUDA toolkit")
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +61,7 @@ def module(need):
 
 @pytest.fixture(scope="module")
 def read(cuobjdump, module):
-    return functools.cache(functools.partial(Binary, cuobjdump, module.__file__))
+    return functools.cache(Binary)
 
 
 @pytest.fixture(params=SHARED_KB, ids="sm_{}".format)
@@ -77,12 +75,17 @@ def binary(request, need, module, read):
 
 def test_products_run_on_tensor_cores(binary):
     if binary.architecture == 75:  # its tensor cores take only fp16
-        assert binary.has("forward_kernel", "fp16", r"HMMA\.1688\.F32 ")
+        assert all(binary.has("forward_kernel", d, r"HMMA\.1688\.F32 ") for d in ("fp16", "fp16 autocast"))
         return
     tf32, f16, bf16 = r"HMMA\.1688\.F32\.TF32", r"HMMA\.16816\.F32 ", r"HMMA\.16816\.F32\.BF16"
-    for dtype, forward, backward in (("fp32", tf32, tf32), ("fp16", f16, tf32), ("bf16", bf16, bf16)):
+    for dtype in FORWARD:
+        assert binary.has(
+            "forward_kernel", dtype, bf16 if "bf16" in dtype else f16 if "fp16" in dtype else tf32
+        )
+    for dtype in BACKWARD:
+        backward = bf16 if "bf16" in dtype else tf32
         assert binary.has("routing_kernel", dtype, tf32)
-        assert binary.has("forward_kernel", dtype, forward)
+        assert binary.has("routing_kernel", dtype, backward)
         # dx's product takes its weights from global memory, and the weights' takes all from shared memory.
         loops = ["\n".join(loop) for loop in hot_loops(binary.instructions("context_kernel", dtype))]
         assert {"LDG" in loop for loop in loops if re.search(backward, loop)} == {True, False}
@@ -91,8 +94,8 @@ def test_products_run_on_tensor_cores(binary):
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_memory_moves_128_bits_at_a_time(binary, kernel):
     staging = r"LDG\.E\.128\.SYS" if binary.architecture == 75 else r"LDGSTS\.E\.BYPASS\S*\.128"
-    for dtype in TYPES:
-        assert binary.has(kernel, dtype, staging)
+    for dtype in KERNELS[kernel]:
+        assert binary.has(kernel, dtype, r"LDG\.E\.128" if kernel == "routing_kernel" else staging)
         assert binary.has(kernel, dtype, r"STG\.E\.128")
 
 
@@ -109,14 +112,22 @@ def hot_loops(code):
 
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_hot_loops_do_not_spill(binary, kernel):
-    for dtype in TYPES:
+    for dtype in KERNELS[kernel]:
         loops = hot_loops(binary.instructions(kernel, dtype))
         assert len(loops) >= 2
         assert [line for loop in loops for line in loop if re.search(r"\b(LDL|STL)\b", line)] == []
 
 
+def test_instructions_a_token(need, module, read):
+    need("90" in module.architectures.split(), "the module was not built for sm_90")
+    counts = cuda_kernels.counts(read(90).listing)
+    # A count under the lower bound has lost a loop.
+    assert 200 < counts["CUDA forward"] <= 245
+    assert 150 < counts["CUDA routing"] <= 215
+
+
 def test_resources(binary):
-    assert len(binary.usage) == len(KERNELS) * len(TYPES) + 2 + len(RIDGE_STACKS)
+    assert len(binary.usage) == sum(map(len, KERNELS.values())) + 2 + len(RIDGE_STACKS)
     for name, usage in binary.usage.items():
         # All shared memory is dynamic, and test_emulated.py holds that to the smallest GPU's. From sm_90
         # this figure counts the 1 KB that the system reserves on top of a block's own.

@@ -69,6 +69,39 @@ def test_shapes(emulate, shape, dtype):
     emulate(Gpu(), check_right, SHAPES[shape], {"dtype": dtype, "param_dtype": F32})
 
 
+@pytest.mark.parametrize("length", [3, 4, 5, 7, 8, 9])
+@pytest.mark.parametrize(("dtype", "causal"), [(BF16, False), (F16, True), (F32, True)], ids=str)
+def test_lengths_around_a_strip(emulate, length, dtype, causal):
+    # At least one warp's strips end inside a sequence, and the last warp has strips to spare.
+    sizes = ((9 if length <= 4 else 5, length, 8), (3, 7), 16, 8)
+    emulate(Gpu(), check_right, sizes, {"dtype": dtype, "param_dtype": F32, "causal": causal})
+
+
+def test_a_warp_takes_several_turns(emulate):
+    emulate(Gpu(multiprocessors=1), check_right, ((23, 9, 8), (3,), 72, 3), {})
+
+
+def shared_bytes(sizes, dtype):
+    """Of the forward kernel and of the routing kernel."""
+    run(make_call(*sizes, dtype=dtype, param_dtype=F32), "cuda")
+    _, forward, _, routing, *_ = take_launches()
+    return forward.shared_bytes, routing.shared_bytes
+
+
+def test_the_papers_weights_and_whole_rows_fit_in_an_h100(emulate):
+    weights, rows, sums = 2 * 512 * 64, (1 + 8 * 38) * (2 * 256 + 16), 4 * 4 * (256 + 64) * 8
+    found = emulate(Gpu(90, NOT_RUN), shared_bytes, SHAPES["the paper's"], BF16)
+    assert found == (weights + rows, sums)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_weights_and_sums_that_do_not_fit_in_shared_memory(emulate, dtype):
+    sizes = ((3, 6, 136), (3, 7), 16, 17)
+    slabs = (1 + 8 * 38) * (256 + 16)
+    assert emulate(Gpu(86, NOT_RUN), shared_bytes, sizes, dtype) == (slabs, 0)
+    emulate(Gpu(86), check_right, sizes, {"dtype": dtype, "param_dtype": F32})
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_random_calls(emulate, seed):
     draw = random.Random(seed)
@@ -93,6 +126,24 @@ def test_parameters_have_their_own_dtype(emulate, dtype, param_dtype):
 @each_dtype
 def test_sm_75(emulate, dtype):
     emulate(Gpu(75), check_right, SMALL, {"dtype": dtype})
+
+
+def check_autocast(sizes, dtype, low):
+    call = make_call(*sizes, dtype=dtype, param_dtype=F32, return_routing=True)
+    results, expected = assert_right(call, "cuda", autocast=low), exact(call)
+    errors = [relative_error(results[name], expected[name]) for name in ("routing", "grad proj_weight")]
+    assert all(1 / 16 < error / torch.finfo(low).eps < 2 for error in errors), errors
+
+
+@pytest.mark.parametrize("low", [F16, BF16], ids=str)
+@pytest.mark.parametrize(("capability", "sizes"), [(90, AWKWARD), (86, ((3, 6, 72), (3, 7), 72, 9))])
+def test_autocast_gives_fp32_the_half_types_operands(emulate, capability, sizes, low):
+    emulate(Gpu(capability), check_autocast, sizes, F32, low)
+
+
+@pytest.mark.parametrize(("dtype", "low"), [(F16, BF16), (BF16, F16), (BF16, BF16)], ids=str)
+def test_autocast_of_a_half_type(emulate, dtype, low):
+    emulate(Gpu(), check_autocast, SMALL, dtype, low)
 
 
 def results(sizes, dtype):
@@ -156,6 +207,17 @@ def test_poison_stays_in_its_sequence(emulate, dtype, poison):
     emulate(Gpu(), check_poison, dtype, poison)
 
 
+def check_reach(width, dtype, causal):
+    call = only_training(make_call((1, 31, 8), (width,), dtype=dtype, causal=causal))
+    call["x"][0, 15, 0] = torch.nan
+    assert torch.equal(fused_dpr(**call, backend="cuda").isnan(), exact(call)["y"].isnan())
+
+
+@pytest.mark.parametrize("width", [2, 5, 6, 12])
+def test_a_nan_reaches_only_as_far_as_the_convolution(emulate, width):
+    emulate(Gpu(), check_reach, width, DTYPES[width % 3], width % 4 == 2)
+
+
 def check_zero_tokens(dtype):
     call = make_call(*SMALL, dtype=dtype, biases=False)
     with torch.no_grad():
@@ -168,19 +230,21 @@ def test_zero_tokens(emulate, dtype):
     emulate(Gpu(), check_zero_tokens, dtype)
 
 
-def check_scaled_fp16(scale):
+def check_scaled_fp16(scale, dtype):
     # y and dx go as scale and fit in fp16. The pre-activation's gradient goes as its square, and does not.
-    call = make_call(*SMALL, dtype=F16, param_dtype=F32, biases=False)
+    call = make_call(*SMALL, dtype=dtype, param_dtype=F32, biases=False)
     with torch.no_grad():
         call["x"] *= scale
         call["proj_weight"] /= scale
     op = with_incoming(lambda dy: dy * scale)(fused_dpr)
-    assert_close(run(call, "cuda", op), exact(call, op), 4 * torch.finfo(F16).eps)
+    actual = run(call, "cuda", torch.autocast("cpu", F16, enabled=dtype is F32)(op))
+    assert_close(actual, exact(call, op), 4 * torch.finfo(F16).eps)
 
 
 @pytest.mark.parametrize("scale", [2.0**8, 2.0**-11])
-def test_fp16_gradients_neither_overflow_nor_underflow(emulate, scale):
-    emulate(Gpu(), check_scaled_fp16, scale)
+@pytest.mark.parametrize("dtype", [F16, F32], ids=["fp16", "autocast"])
+def test_fp16_gradients_neither_overflow_nor_underflow(emulate, scale, dtype):
+    emulate(Gpu(), check_scaled_fp16, scale, dtype)
 
 
 def check_large_tau(tau):
@@ -225,18 +289,23 @@ def errors_with_tf32():
         actual, expected = run(call, "cuda"), exact(call)
     finally:
         torch.backends.cuda.matmul.fp32_precision = "none"
-    return {
-        name: relative_error(actual[name], expected[name]) for name in ("y", "grad x", "grad proj_weight")
-    }
+    names = ("y", "grad x", "grad proj_weight", "grad basis")
+    # Operands that were truncated, not rounded, would shrink a product by 3.5e-4 each.
+    shrinkage = (
+        1 - (actual["grad basis"] * expected["grad basis"]).sum() / expected["grad basis"].square().sum()
+    )
+    return [relative_error(actual[name], expected[name]) for name in names], float(shrinkage)
 
 
 def test_tf32_is_used_where_allowed(emulate):
-    assert all(1e-5 < error < 2e-3 for error in emulate(Gpu(), errors_with_tf32).values())
+    errors, shrinkage = emulate(Gpu(), errors_with_tf32)
+    assert all(1e-5 < error < 2e-3 for error in errors)
+    assert abs(shrinkage) < 1e-4
 
 
 def check_launches(dtype, shared_limit):
-    # The widest halo and the most context features ask for the most shared memory.
-    call = make_call((1, 2, 1), (15,), 512, 1, dtype=dtype, param_dtype=F32)
+    # The widest halo, wide rows and the most context features ask for the most shared memory.
+    call = make_call((1, 2, 256), (15,), 512, 1, dtype=dtype, param_dtype=F32)
     y = fused_dpr(**call, backend="cuda")
     forward = take_launches()
     y.backward(torch.ones_like(y))
@@ -248,7 +317,8 @@ def check_launches(dtype, shared_limit):
 
 @each_dtype
 def test_launches_are_few_on_the_current_stream_and_fit_every_gpu(emulate, dtype):
-    emulate(Gpu(), check_launches, dtype, 1024 * min(SHARED_KB.values()))
+    for capability, kilobytes in SHARED_KB.items():
+        emulate(Gpu(capability, NOT_RUN), check_launches, dtype, 1024 * kilobytes)
 
 
 def weight_gradient_blocks(tiles):
@@ -262,7 +332,7 @@ def test_no_tensor_core_sum_grows_long_enough_to_drift(emulate, tiles, blocks):
 
 
 def check_failed_launch():
-    shim_variable(ctypes.c_int * 3, "shim_settings")[1] = 48 * 1024
+    shim_variable(ctypes.c_int * 3, "shim_settings")[1] = 16 * 1024
     with pytest.raises(RuntimeError, match="CUDA error in forward_kernel: more shared memory"):
         fused_dpr(**make_call(*SMALL), backend="cuda")
 
@@ -299,10 +369,11 @@ def test_refuses_other_devices(emulate):
     emulate(Gpu(70), check_refused, {}, "compute capability 7.0, and it needs 7.5")
 
 
-def refusal_when_built_for(architectures):
+def refusal_when_built_for(architectures, driver=13000):
     from dpr_kernels.runtime import cuda
 
-    with mock.patch.object(cuda.kernels, "architectures", architectures):
+    with mock.patch.multiple(cuda.kernels, architectures=architectures, driver_version=lambda: driver):
+        cuda.device_refusal.cache_clear()
         return cuda.device_refusal(torch.device("cpu"))
 
 
@@ -312,3 +383,11 @@ def refusal_when_built_for(architectures):
 def test_knows_which_builds_a_gpu_can_run(emulate, built, runs):
     refusal = emulate(Gpu(86), refusal_when_built_for, built)
     assert refusal is None if runs else "reinstall with TORCH_CUDA_ARCH_LIST=8.6" in refusal
+
+
+@pytest.mark.parametrize(
+    ("built", "driver", "runs"), [("75", 12090, False), ("75", 13010, True), ("80", 12090, True)]
+)
+def test_ptx_needs_a_driver_as_new_as_nvcc(emulate, built, driver, runs):
+    refusal = emulate(Gpu(86), refusal_when_built_for, built, driver)
+    assert refusal is None if runs else "only PTX for cpu, and the driver is older than the nvcc" in refusal

@@ -35,8 +35,10 @@ def test_a_removed_barrier_is_caught(emulate, name):
     ("name", "report"),
     [
         ("halo one row short", "relative error"),
+        ("window one token early", "relative error"),
         ("mask one token long", "relative error"),
-        ("no wait for copies", "relative error|copies under way"),
+        ("no wait for x", "relative error|copies under way"),
+        ("no wait for the weights", "relative error|copies under way"),
         ("no warp barrier", "relative error"),
         ("misaligned vectors", "misaligned address"),
         ("one row past the end", "AddressSanitizer: heap-buffer-overflow"),

@@ -4,125 +4,146 @@
 //   dlogit = softmax'(gamma * q + dpi)      dtau   = sum(dlogit * cos)   dunit_centroids = tau * dlogit.T @ c
 //   dh     = gelu'(h) * normalize'(tau * dlogit @ unit_centroids)
 //
-// A block walks its tiles in a fixed order and adds to sums of its own, which backward_finish.cuh adds up.
+// A warp takes 16 tokens at a time, straight from global memory into fragments: the order of a product's
+// depth is free, so 16-byte loads serve as they are. It adds to sums of its own, and so waits for no other
+// warp until the block adds theirs up at the end. backward_finish.cuh adds up the blocks'.
 #pragma once
 
-#include "dpr/cuda/context.cuh"
 #include "dpr/cuda/routing.cuh"
 
 namespace dpr::cuda {
-
-// How dh is stored and multiplied; see Plan::operand.
-template <class T>
-using Gradient = std::conditional_t<std::is_same_v<T, Half>, float, T>;
 
 struct BackwardArgs {
   Plan plan;
   Backward call;
 };
 
-// Sums values.T @ weights over a tile's tokens. Those lie across the warps, so both pass through shared
-// memory, and each warp then takes 16 columns of the values.
-struct TokenSum {
-  using Values = Tile<float, kPanel>;
-  using Weights = Tile<float, kMaxPatterns>;
-  static constexpr int kBytes = Values::bytes(kTileRows) + Weights::bytes(kTileRows);
+DPR_DEVICE int warp_row() { return warp() * kWarpRows; }
 
-  Values values{shared_memory()};
-  Weights weights{shared_memory() + Values::bytes(kTileRows)};
+template <class T>
+DPR_DEVICE Matrix<T> dh_matrix(const Plan& plan) {
+  return {plan.at<T>(plan.dh), plan.shape.tokens(), plan.padded_context()};
+}
 
-  DPR_DEVICE void set_weights(PerPattern mine, const Plan& plan) const {
-    for_patterns(plan, [&](int half, int i) {
-      *weights.at(warp_row() + quad() + 8 * half, PerPattern::pattern(i)) = mine.at(half, i);
+// Each warp's sum of values.T @ weights over its tokens, for the channels and then the context features.
+// It is [warp][slice][fragment of patterns][half of the slice][lane], so no two threads add to one element.
+template <class Operand>
+struct TokenSums {
+  struct alignas(16) Element : FragC {};
+  struct Weights {
+    Pair<Operand> transposed[PerPattern::kFrags][2];
+  };
+
+  const Plan& plan;
+  Element* elements;
+
+  DPR_DEVICE explicit TokenSums(const Plan& plan) : plan(plan) {
+    char* spilled = plan.at<char>(plan.warp_sums) + int64_t{blockIdx.x} * plan.warp_sums_bytes();
+    elements = reinterpret_cast<Element*>(plan.warp_sums ? spilled : shared_memory());
+    DPR_ROLLED
+    for (int i = lane(); i < in_warp(); i += 32) elements[warp() * in_warp() + i] = {};
+  }
+
+  DPR_DEVICE int in_warp() const { return plan.routing_scalars_at() / 4; }
+
+  DPR_DEVICE Weights weights(const PerPattern& values) const {
+    Weights out{};
+    for_pattern_frags(plan.pattern_frags, [&](int f) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        out.transposed[f][half] = Pair<Operand>::of(values.frag[f], half).transposed();
+      }
+    });
+    return out;
+  }
+
+  DPR_DEVICE void add(const SliceOperand<Operand>& values, const Weights& weights, unsigned left) const {
+    Pair<Operand> columns[4][2];
+#pragma unroll
+    for (int n = 0; n < 8; ++n) columns[n / 2][n % 2] = values.pair[n % 2][n / 2].transposed();
+    const unsigned first = left / Slice::kColumns * plan.pattern_frags * 64;
+    Element* sums = elements + (warp() * in_warp() + first + lane());
+    for_pattern_frags(plan.pattern_frags, [&](int f) {
+#pragma unroll
+      for (int j = 0; j < 4; j += 2) {
+        Element sum = sums[(2 * f + j / 2) * 32];
+        FragC step{};  // added on the CUDA cores, which do not truncate
+        mma(step, columns[j], columns[j + 1], weights.transposed[f]);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) sum.value[i] += step.value[i];
+        sums[(2 * f + j / 2) * 32] = sum;
+      }
     });
   }
 
-  // `sums` is [64][padded K]. A thread always gets the same elements of it, so they need no barrier.
-  DPR_DEVICE void add_to(float* sums, bool overwrite, const Plan& plan) const {
-    const int column = warp_row() + quad();
-    for (int k = 0; k < plan.padded_patterns(); k += 8) {
-      float2* upper = reinterpret_cast<float2*>(sums + column * plan.padded_patterns() + k) + quad_lane();
-      float2* lower = upper + 4 * plan.padded_patterns();
-      const float2 old_upper = overwrite ? float2{} : *upper, old_lower = overwrite ? float2{} : *lower;
-      FragC c{};
+  // The whole block writes its total, as [column][pattern].
+  DPR_DEVICE void write_total(float* out) const {
+    __syncthreads();  // every warp's sums are whole
+    DPR_ROLLED
+    for (int at = threadIdx.x; at < in_warp(); at += kThreads) {
+      const int block = at / 64, frag = block / plan.pattern_frags * 4 + at / 32 % 2 * 2;
+      float* to = out + PerPattern::pattern(block % plan.pattern_frags * 2);
 #pragma unroll
-      for (int step = 0; step < kTileRows; step += 8) {
-        const int row = step + 2 * quad_lane();
-        const FragA a = float_a(*values.at(row, column), *values.at(row, column + 8),
-                                *values.at(row + 1, column), *values.at(row + 1, column + 8));
-        mma(Tf32x3{}, c, a, float_b(*weights.at(row, k + quad()), *weights.at(row + 1, k + quad())));
+      for (int i = 0; i < 4; ++i) {
+        float total = 0.0f;
+#pragma unroll
+        for (int w = 0; w < kWarps; ++w) total += elements[w * in_warp() + at].value[i];
+        to[Slice::column_of(frag + i / 2, quad()) * plan.padded_patterns() + i % 2] = total;
       }
-      *upper = {old_upper.x + c.value[0], old_upper.y + c.value[1]};
-      *lower = {old_lower.x + c.value[2], old_lower.y + c.value[3]};
     }
   }
 };
 
-template <class T>
-constexpr int kRoutingBytes = TokenSum::kBytes + 2 * Tile<T, kPanel>::bytes(kTileRows);
-
-template <class T>
-__global__ void __launch_bounds__(kThreads, 3) routing_kernel(const __grid_constant__ BackwardArgs args) {
+template <class T, class Operand>
+__global__ void __launch_bounds__(kThreads, blocks_in_sm(sizeof(Stored<Operand>)))
+    routing_kernel(const __grid_constant__ BackwardArgs args) {
   const Plan& plan = args.plan;
   const Backward& call = args.call;
   const Shape& s = plan.shape;
   const Matrix<const T> x{static_cast<const T*>(call.x.data), s.tokens(), s.channels};
   const Matrix<const T> dy{static_cast<const T*>(call.dy.data), s.tokens(), s.channels};
   const Matrix<const float> preact{call.preact, s.tokens(), s.context};
-  const Matrix<Gradient<T>> dh{plan.at<Gradient<T>>(plan.dh), s.tokens(), plan.padded_context()};
+  const auto dh = dh_matrix<Stored<Operand>>(plan);
   const float tau = element(call.params.tau, 0), gamma = element(call.params.gamma, 0);
   const bool want_basis = call.grads.basis.data, want_centroids = call.grads.centroids.data;
 
-  const Tile<T, kPanel> x_tile(shared_memory() + TokenSum::kBytes), dy_tile(x_tile.at(kTileRows, 0));
-  auto start_loading = [&](int64_t tile, int left) {
-    if (tile >= plan.tiles()) return;
-    stage<kThreads>(x_tile, x, tile * kTileRows, left, kTileRows);
-    stage<kThreads>(dy_tile, dy, tile * kTileRows, left, kTileRows);
-  };
-  start_loading(blockIdx.x, 0);
-
-  const TokenSum token_sum;
-  float* sums = plan.at<float>(plan.routing_sums) + int64_t{blockIdx.x} * plan.routing_sums_size();
+  const TokenSums<Operand> sums(plan);
   float dtau = 0.0f, dgamma = 0.0f;
 
-  for (int64_t tile = blockIdx.x; tile < plan.tiles(); tile += gridDim.x) {
-    const int64_t top = tile * kTileRows + warp_row();
-    const bool overwrite = tile == blockIdx.x;
+  const int64_t stride = int64_t{gridDim.x} * kTileRows;
+  for (int64_t top = blockIdx.x * kTileRows + uniform_warp() * kWarpRows; top < s.tokens(); top += stride) {
+    const Rows rows = Rows::consecutive(top, s.tokens());
 
-    Router router;
-    for (int left = 0; left < s.context; left += Strip::kColumns) {
-      router.add(load_strip(preact, top, left), plan, left);
-    }
+    Router<Operand> router;
+    const RowView h(preact, rows);
+    DPR_ROLLED
+    for (int left = 0; left < s.context; left += Slice::kColumns) router.add(load_slice(h, left), plan, left);
     PerPattern pi = router.route(plan, tau);
-    if (plan.routing) store_patterns(plan, plan.at<float>(plan.routing), top, pi);
+    if (plan.routing) store_patterns(plan, plan.at<float>(plan.routing), rows, pi);
 
     PerPattern q{};
-    for (int panel = 0; panel < s.channels; panel += kPanel) {
-      wait_for_copies();
-      __syncthreads();  // x and dy are whole, and the last sum is done with its tiles
-      if (want_basis && panel == 0) token_sum.set_weights(pi, plan);
-      Strip u[kStripsInPanel];
+    const auto pi_weights = sums.weights(pi);
+    const RowView x_rows(x, rows), dy_rows(dy, rows);
+    constexpr int kAtOnce = 4 / sizeof(T);  // whole cache lines, and 4 KB a warp under way
+    DPR_ROLLED
+    for (int first = 0; first < s.channels; first += kAtOnce * Slice::kColumns) {
+      PackedSlice<T> xs[kAtOnce], dys[kAtOnce];
+      load_slices(xs, x_rows, first);
+      load_slices(dys, dy_rows, first);
 #pragma unroll
-      for (int n = 0; n < kStripsInPanel; ++n) {
-        Strip factor = load_strip(x_tile, warp_row(), n * Strip::kColumns);
-        u[n] = load_strip(dy_tile, warp_row(), n * Strip::kColumns);
-        for_strip([&](int half, int i) { u[n].at(half, i) *= factor.at(half, i); });
-        if (want_basis) store_strip(token_sum.values, warp_row(), n * Strip::kColumns, u[n]);
+      for (int n = 0; n < kAtOnce; ++n) {
+        Slice product;
+        for_slice([&](int half, int i) { product.at(half, i) = xs[n].row[half][i] * dys[n].row[half][i]; });
+        const SliceOperand<Operand> u(product);
+        onto_patterns(q, u, {plan, plan.onto_basis}, first + n * Slice::kColumns);
+        if (want_basis) sums.add(u, pi_weights, first + n * Slice::kColumns);
       }
-      __syncthreads();  // the sum's tiles are whole, and the next x and dy can load behind the products
-      const bool last = panel + kPanel >= s.channels;
-      start_loading(last ? tile + gridDim.x : tile, last ? 0 : panel + kPanel);
-#pragma unroll
-      for (int n = 0; n < kStripsInPanel; ++n) {
-        onto_patterns(q, u[n], plan, plan.onto_basis, panel + n * Strip::kColumns);
-      }
-      if (want_basis) token_sum.add_to(sums + panel * plan.padded_patterns(), overwrite, plan);
     }
 
     PerPattern dcos{};  // holds dpi at first
-    if (call.drouting) dcos = load_patterns(plan, call.drouting, top);
+    if (call.drouting) dcos = load_patterns(plan, call.drouting, rows);
     float mean[2] = {}, mean_cosine[2] = {}, radial[2] = {};
-    for_patterns(plan, [&](int half, int i) {
+    for_patterns(plan.pattern_frags, [&](int half, int i) {
       dgamma += pi.at(half, i) * q.at(half, i);
       dcos.at(half, i) += gamma * q.at(half, i);
       mean[half] += pi.at(half, i) * dcos.at(half, i);
@@ -130,7 +151,7 @@ __global__ void __launch_bounds__(kThreads, 3) routing_kernel(const __grid_const
     });
     for (float& m : mean) m = quad_sum(m);
     for (float& m : mean_cosine) m = quad_sum(m);
-    for_patterns(plan, [&](int half, int i) {
+    for_patterns(plan.pattern_frags, [&](int half, int i) {
       const float dlogit = pi.at(half, i) * (dcos.at(half, i) - mean[half]);
       // A token's dlogits sum to zero, so centring changes nothing but their rounding errors' weight.
       dtau += dlogit * (router.cosine.at(half, i) - mean_cosine[half]);
@@ -141,32 +162,28 @@ __global__ void __launch_bounds__(kThreads, 3) routing_kernel(const __grid_const
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       radial[half] = quad_sum(radial[half]);
-      if (router.norm[half] < kNormEps) radial[half] = 0.0f;  // there, normalize divides by a constant
+      if (router.square[half] < router.kLeastSquare) radial[half] = 0.0f;  // normalize divides by a constant
     }
 
-    for (int panel = 0; panel < s.context; panel += kPanel) {
-      if (want_centroids) __syncthreads();  // the last sum is done with its tiles
-      if (want_centroids && panel == 0) token_sum.set_weights(dcos, plan);
-#pragma unroll 1
-      for (int left = 0; left < kPanel; left += Strip::kColumns) {
-        Strip c = load_strip(preact, top, panel + left);
-        Strip gradient = from_patterns(0.0f, dcos, plan, plan.from_centroids, panel + left);
-        for_strip([&](int half, int i) {
-          const auto [value, slope] = gelu<FastMath>(c.at(half, i));
-          const float scale = router.inverse_norm(half), unit = c.at(half, i) = value * scale;
-          gradient.at(half, i) = (gradient.at(half, i) - unit * radial[half]) * (scale * slope);
-        });
-        if (plan.dh) store_strip(dh, top, panel + left, gradient);
-        if (want_centroids) store_strip(token_sum.values, warp_row(), left, c);
-      }
-      if (!want_centroids) continue;
-      __syncthreads();  // the sum's tiles are whole
-      token_sum.add_to(sums + (plan.padded_channels() + panel) * plan.padded_patterns(), overwrite, plan);
+    const auto dcos_weights = sums.weights(dcos);
+    DPR_ROLLED
+    for (int left = 0; left < plan.padded_context(); left += Slice::kColumns) {
+      Slice c = load_slice(h, left);
+      Slice gradient = from_patterns<Operand>(dcos, {plan, plan.from_centroids}, left);
+      for_slice([&](int half, int i) {
+        const auto [value, slope] = gelu<FastMath>(c.at(half, i));
+        const float scale = router.inverse_norm(half), unit = c.at(half, i) = value * scale;
+        gradient.at(half, i) = (gradient.at(half, i) - unit * radial[half]) * (scale * slope);
+      });
+      if (plan.dh) store_slice(RowView(dh, rows), left, gradient);
+      if (want_centroids) sums.add(SliceOperand<Operand>(c), dcos_weights, plan.padded_channels() + left);
     }
   }
 
+  float* out = plan.at<float>(plan.routing_sums) + int64_t{blockIdx.x} * plan.routing_sums_size();
   const float2 scalars{sum_across<32>(dtau), sum_across<32>(dgamma)};
-  if (lane() == 0) reinterpret_cast<float2*>(sums + plan.routing_scalars_at())[warp()] = scalars;
+  if (lane() == 0) reinterpret_cast<float2*>(out + plan.routing_scalars_at())[warp()] = scalars;
+  sums.write_total(out);
 }
 
 }  // namespace dpr::cuda

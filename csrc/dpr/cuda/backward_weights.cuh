@@ -8,13 +8,13 @@
 // A block keeps 7 lags x 32 channels x 64 features in registers, over its share of the tiles.
 #pragma once
 
-#include "dpr/cuda/backward_routing.cuh"
+#include "dpr/cuda/context.cuh"
 
 namespace dpr::cuda {
 
-template <class T>
+template <class T, class Operand>
 struct WeightGradient {
-  using Dh = Tile<Gradient<T>, kPanel>;
+  using Dh = Tile<Stored<Operand>, kPanel>;
   using X = Tile<T, kLagChannels>;
   static constexpr int kXRows = kTileRows + kLagsInBlock - 1;
   static constexpr int kXAt = kMaskBytes + Dh::bytes(kTileRows), kStageBytes = kXAt + X::bytes(kXRows);
@@ -22,7 +22,7 @@ struct WeightGradient {
   static constexpr int kBytes = kZerosAt + 16;
   static constexpr int kFrags = kPanel / 16;
   static_assert(kFrags == kWarps);
-  static constexpr int kDepth = 32 / sizeof(Gradient<T>);  // tokens in one product
+  static constexpr int kDepth = 32 / sizeof(Stored<Operand>);  // tokens in one product
 
   struct Stage {
     uint32_t* masks;
@@ -40,14 +40,14 @@ struct WeightGradient {
         return a;
       } else {
         const float* p = dh.at(row + 2 * quad_lane(), feature + quad());
-        return float_a(p[0], p[8], p[Dh::kPitch], p[Dh::kPitch + 8]);
+        return rounded(Operand{}, float_a(p[0], p[8], p[Dh::kPitch], p[Dh::kPitch + 8]));
       }
     }
 
     // x for the same tokens, this warp's 8 channels and each lag.
     template <int kLags>
     DPR_DEVICE void lagged(FragB (&b)[kLags], int row, int first_lag) const {
-      if constexpr (kDepth == 16) {
+      if constexpr (std::is_same_v<T, Operand>) {
         row += lane() % 16;
         const uint32_t live = masks[row] >> first_lag;
         const T* zeros = reinterpret_cast<const T*>(shared_memory() + kZerosAt);
@@ -57,13 +57,19 @@ struct WeightGradient {
         }
       } else {
         row += 2 * quad_lane();
-        const uint32_t even = masks[row] >> first_lag, odd = masks[row + 1] >> first_lag;
-        float column[kLags + 1];
 #pragma unroll
-        for (int r = 0; r <= kLags; ++r) column[r] = float(*x.at(row + r, 8 * warp() + quad()));
+        for (int part = 0; part < kDepth / 8; ++part, row += 8) {
+          const uint32_t even = masks[row] >> first_lag, odd = masks[row + 1] >> first_lag;
+          float column[kLags + 1];
 #pragma unroll
-        for (int lag = 0; lag < kLags; ++lag) {
-          b[lag] = float_b(even >> lag & 1 ? column[lag] : 0.0f, odd >> lag & 1 ? column[lag + 1] : 0.0f);
+          for (int r = 0; r <= kLags; ++r) column[r] = float(*x.at(row + r, 8 * warp() + quad()));
+#pragma unroll
+          for (int lag = 0; lag < kLags; ++lag) {
+            const float first = even >> lag & 1 ? column[lag] : 0.0f;
+            const auto pair = Pair<Operand>::of(first, odd >> lag & 1 ? column[lag + 1] : 0.0f);
+#pragma unroll
+            for (int i = 0; i < pair.kWords; ++i) b[lag].word[part + i] = pair.word[i];
+          }
         }
       }
     }
@@ -73,19 +79,19 @@ struct WeightGradient {
     FragC lagged[kLagsInBlock][kFrags];
     FragC dh;  // this warp's 16 features, as a product with ones
 
-    template <int kLags, class Operand>
-    DPR_DEVICE void add(Operand operand, const Stage& stage, int first_lag) {
-      const uint32_t one = kDepth == 16 ? pack_pair(BFloat{}, 1.0f, 1.0f) : __float_as_uint(1.0f);
+    template <int kLags>
+    DPR_DEVICE void add(const Stage& stage, int first_lag) {
+      const uint32_t one = Pair<Operand>::as_given(1.0f, 1.0f).word[0];
 #pragma unroll 1
       for (int row = 0; row < kTileRows; row += kDepth) {
         FragB b[kLags];
         stage.lagged(b, row, first_lag);
-        mma(operand, dh, stage.features(row, 16 * warp()), {{one, one}});
+        mma(Operand{}, dh, stage.features(row, 16 * warp()), {{one, one}});
 #pragma unroll
         for (int f = 0; f < kFrags; ++f) {
           const FragA a = stage.features(row, 16 * f);
 #pragma unroll
-          for (int lag = 0; lag < kLags; ++lag) mma(operand, lagged[lag][f], a, b[lag]);
+          for (int lag = 0; lag < kLags; ++lag) mma(Operand{}, lagged[lag][f], a, b[lag]);
         }
       }
     }
@@ -104,14 +110,14 @@ struct WeightGradient {
 
     auto stage_of = [](int parity) { return Stage(shared_memory() + parity * kStageBytes); };
     auto start_loading = [&](const Stage& to, int64_t tile) {
-      const Matrix<const Gradient<T>> dh{plan.at<Gradient<T>>(plan.dh), s.tokens(), plan.padded_context()};
+      const auto dh = dh_matrix<const Stored<Operand>>(plan);
       const Matrix<const T> x{static_cast<const T*>(call.x.data), s.tokens(), s.channels};
       const int64_t first = tile * kTileRows;
       stage<kThreads>(to.dh, dh, first, first_feature, kTileRows);
       if (lags > 0) stage<kThreads>(to.x, x, first - before + first_lag, first_channel, kXRows);
       write_masks(to.masks, plan, first, before);
     };
-    if (threadIdx.x == 0) *reinterpret_cast<Vector<16>*>(shared_memory() + kZerosAt) = {};
+    if (threadIdx.x == 0) *reinterpret_cast<uint4*>(shared_memory() + kZerosAt) = {};
     start_loading(stage_of(0), range);
 
     Sums sums{};
@@ -120,11 +126,12 @@ struct WeightGradient {
       wait_for_copies();
       __syncthreads();  // this stage is whole, and every warp is done with the other
       if (tile + plan.lag_ranges < plan.tiles()) start_loading(stage_of(parity ^ 1), tile + plan.lag_ranges);
-      with_operand_type<Gradient<T>>(std::is_same_v<T, float> && plan.exact, [&](auto operand) {
-        // A branch around each lag would keep the products from overlapping. Spare ones are never stored.
-        if (lags > 3) return sums.template add<kLagsInBlock>(operand, stage_of(parity), first_lag);
-        sums.template add<3>(operand, stage_of(parity), first_lag);
-      });
+      // A branch around each lag would keep the products from overlapping. Spare ones are never stored.
+      if (lags > 3) {
+        sums.template add<kLagsInBlock>(stage_of(parity), first_lag);
+      } else {
+        sums.template add<3>(stage_of(parity), first_lag);
+      }
     }
 
     float* out = plan.at<float>(plan.lag_sums) + int64_t{range} * plan.lag_sums_size();

@@ -1,16 +1,12 @@
-// The two halves of h = concat_i dwconv_i(x) @ proj_weight.T, one tile and one panel at a time. The
-// gradient of x is the same two steps in the other order, with mirrored taps and transposed panels.
+// The two halves of dx = sum_i mirrored_dwconv_i(dh @ proj_weight_i), one tile and one panel at a time.
+// Tiles run over the flattened token axis, and masks keep sequences apart.
 #pragma once
 
-#include "cuda/memory.cuh"
-#include "dpr/cuda/plan.h"
+#include "dpr/cuda/backward_routing.cuh"
 
 namespace dpr::cuda {
 
-constexpr int kStripsInPanel = kPanel / Strip::kColumns;
 constexpr int kMaskBytes = kTileRows * sizeof(uint32_t);
-
-DPR_DEVICE int warp_row() { return warp() * kWarpRows; }
 
 // Bit j of masks[r] says that token (first + r) - before + j is in the same sequence as token first + r.
 DPR_DEVICE void write_masks(uint32_t* masks, const Plan& plan, int64_t first, int before) {
@@ -43,10 +39,10 @@ DPR_DEVICE void slide(Patch& out, Tile<T, kWidth> in, const uint32_t* masks, con
                       int count) {
   float weight[kTaps][Patch::kColumns], window[Patch::kRows + kTaps - 1][Patch::kColumns];
 #pragma unroll
-  for (int tap = 0; tap < kTaps; ++tap) read(weight[tap], taps + tap * kPanel + Patch::left());
+  for (int tap = 0; tap < kTaps; ++tap) read(weight[tap], taps + tap * kGroup);
 #pragma unroll
   for (int r = 0; r < kTaps - 1; ++r) read(window[r], in.at(Patch::top() + offset + r, Patch::left()));
-  const auto row_masks = *reinterpret_cast<const Vector<4 * Patch::kRows>*>(masks + Patch::top());
+  const auto row_masks = Run<uint32_t, Patch::kRows>::at(masks + Patch::top());
 #pragma unroll
   for (int r = 0; r < Patch::kRows; ++r) {
     read(window[r + kTaps - 1], in.at(Patch::top() + offset + r + kTaps - 1, Patch::left()));
@@ -60,42 +56,41 @@ DPR_DEVICE void slide(Patch& out, Tile<T, kWidth> in, const uint32_t* masks, con
   }
 }
 
-// Adds one branch's convolution of the first 64 columns of `in`, which has plan.halo_rows() rows.
+// Adds one branch's convolution of the first 64 columns of `in`, which has kTileRows + kTapRows rows.
 template <class T, int kWidth>
 DPR_DEVICE void convolve(Patch& out, Tile<T, kWidth> in, const uint32_t* masks, const Plan& plan,
                          int channel_panel, int branch) {
-  const int group = channel_panel * plan.shape.branches + branch, width = plan.shape.width[branch];
-  const float* taps = plan.at<float>(plan.taps) + group * kTapRows * kPanel;
+  const int width = plan.shape.width[branch], channel = channel_panel * kPanel + Patch::left();
+  const float* taps = plan.at<float>(plan.taps) + plan.tap_index(branch, channel);
   // Two unrolled lengths serve every width, and waste nothing on the usual 3 and 7.
   int tap = 0;
 #pragma unroll 1
   for (; width - tap > 3; tap += 7) {
-    slide<7>(out, in, masks, taps + tap * kPanel, plan.start[branch] + tap, width - tap);
+    slide<7>(out, in, masks, taps + tap * kGroup, plan.start[branch] + tap, width - tap);
   }
-  if (tap < width) slide<3>(out, in, masks, taps + tap * kPanel, plan.start[branch] + tap, width - tap);
+  if (tap < width) slide<3>(out, in, masks, taps + tap * kGroup, plan.start[branch] + tap, width - tap);
 }
 
 // out += this warp's rows of `in` @ one panel of the projection.
-template <class T>
-DPR_DEVICE void project(Strip (&out)[kStripsInPanel], Tile<T, kPanel> in, const Plan& plan, int context_panel,
+template <class Operand, class T>
+DPR_DEVICE void project(Slice (&out)[kSlicesInPanel], Tile<T, kPanel> in, const Plan& plan, int context_panel,
                         int channel_panel, int branch) {
   constexpr int kDepth = 32 / sizeof(T), kSteps = kPanel / kDepth, kPairs = kPanel / 16;
   const int index = (context_panel * plan.channel_panels + channel_panel) * plan.shape.branches + branch;
   const uint4* panel = plan.at<uint4>(plan.panels) + index * kSteps * kPairs * 32 + lane();
-  with_operand_type<T>(plan.exact, [&](auto operand) {
-    // A float step is long enough to hide the next one's loads.
+  // A float step is long enough to hide the next one's loads.
 #pragma unroll(sizeof(T) == 2 ? kSteps : 2)
-    for (int step = 0; step < kSteps; ++step) {
-      FragA a;
-      load_matrices(a.word, in.at(warp_row() + lane() % 16, step * kDepth + lane() / 16 * (kDepth / 2)));
+  for (int step = 0; step < kSteps; ++step) {
+    FragA a;
+    load_matrices(a.word, in.at(warp_row() + lane() % 16, step * kDepth + lane() / 16 * (kDepth / 2)));
+    a = rounded(Operand{}, a);
 #pragma unroll
-      for (int pair = 0; pair < kPairs; ++pair) {
-        const uint4 b = __ldg(panel + (step * kPairs + pair) * 32);
-        mma(operand, out[pair / 2].frag[pair % 2 * 2], a, {{b.x, b.y}});
-        mma(operand, out[pair / 2].frag[pair % 2 * 2 + 1], a, {{b.z, b.w}});
-      }
+    for (int pair = 0; pair < kPairs; ++pair) {
+      const uint4 b = __ldg(panel + (step * kPairs + pair) * 32);
+      mma(Operand{}, out[pair / 2].frag[pair % 2 * 2], a, {{b.x, b.y}});
+      mma(Operand{}, out[pair / 2].frag[pair % 2 * 2 + 1], a, {{b.z, b.w}});
     }
-  });
+  }
 }
 
 }  // namespace dpr::cuda

@@ -1,11 +1,10 @@
-// y = x * (1 + gamma * pi @ basis), for x [tokens, d]. A block takes 64 tokens, and each warp 16 of them.
+// y = x * (1 + gamma * pi @ basis), for x [tokens, d]. Each warp takes 8 strips at a time (see strips.cuh).
 //
-// The tile of x is staged in shared memory once, and serves both the convolutions and the modulation. After
-// that the warps never wait for each other: z passes through a warp's own rows of shared memory on its way
-// to the tensor cores, and h, the logits and pi stay in registers.
+// A warp stages its own rows of x, which serve both the convolutions and the modulation; z, h, the logits and
+// pi stay in registers. So once the weights are in shared memory, the warps never wait for each other, and
+// some compute while the others load. Rows wider than a slab come from L2 when they are needed again.
 #include "cuda/launch.h"
-#include "dpr/cuda/context.cuh"
-#include "dpr/cuda/routing.cuh"
+#include "dpr/cuda/strips.cuh"
 
 namespace dpr::cuda {
 
@@ -17,87 +16,141 @@ struct ForwardArgs {
   float *routing, *preact;
 };
 
-template <class T>
-struct ForwardTiles {
-  // Channels staged at a time: as many as leave room for three blocks an SM. Wider rows are staged in
-  // slabs, and come from L2 when they are needed again.
-  static constexpr int kSlab = 512 / sizeof(T);
-  using X = Tile<T, kSlab>;
-  using Z = Tile<T, kPanel>;
-  static constexpr int kXAt = kMaskBytes + Z::bytes(kTileRows);
-  static constexpr int bytes(int halo_rows) { return kXAt + X::bytes(halo_rows); }
-  static_assert(bytes(kTileRows + kTapRows) <= kMaxSharedBytes);
-};
+// The whole block fills in the row of zeros, and the weights if they fit. Returns where the weights are.
+DPR_DEVICE const uint4* prepare_shared_memory(const Plan& plan) {
+  uint4* shared = reinterpret_cast<uint4*>(shared_memory());
+  if (int(threadIdx.x) < plan.slab_pitch / 16) shared[threadIdx.x] = {};
+  const uint4* weights = plan.at<uint4>(plan.panels);
+  if (plan.weights_in_shared) {
+    shared += plan.weights_at() / 16;
+    DPR_ROLLED
+    for (int i = threadIdx.x; i < plan.weight_bytes() / 16; i += kForwardThreads) {
+      copy_async(shared + i, weights + i);
+    }
+    wait_for_copies();
+    weights = shared;
+  }
+  __syncthreads();  // both are whole
+  return weights;
+}
 
-template <class T>
-__global__ void __launch_bounds__(kThreads, 3) forward_kernel(const __grid_constant__ ForwardArgs args) {
-  using Tiles = ForwardTiles<T>;
+DPR_DEVICE void add_bias(Preact& h, const float* bias) {
+#pragma unroll
+  for (int n = 0; n < kSlicesInPanel; ++n) {
+    float run[8];
+    read(run, bias + n * Slice::kColumns + 8 * quad_lane());
+    for (auto& slices : h) for_slice([&](int half, int i) { slices[n].at(half, i) += run[i]; });
+  }
+}
+
+// Calls body(sum, its place in the workspace) for each of a thread's running sums. They wait there while the
+// next panel is projected, as the convolutions need the registers.
+template <class Operand, class Body>
+DPR_DEVICE void for_carried(Router<Operand> (&routers)[kStripHalves], const Plan& plan, Body body) {
+  float* kept = plan.at<float>(plan.carried) + blockIdx.x * kForwardThreads * plan.carried_by_thread();
+  auto visit = [&](int row, int i, float& sum) {
+    body(sum, kept[(i * kStripTokens + row) * kForwardThreads + threadIdx.x]);
+  };
+#pragma unroll
+  for (int m = 0; m < kStripHalves; ++m) {
+    visit(2 * m, 0, routers[m].square[0]), visit(2 * m + 1, 0, routers[m].square[1]);
+    for_patterns(plan.pattern_frags, [&](int half, int i) {
+      visit(2 * m + half, 1 + i, routers[m].cosine.at(half, i));
+    });
+  }
+}
+
+template <class Operand, class T>
+DPR_DEVICE void modulate_slab(const Matrix<T>& y, const Strips<T>& strips,
+                              const PerPattern (&pi)[kStripHalves], PatternMatrix basis, const Plan& plan,
+                              int left) {
+  const RowView<T> views[] = {{y, strips.tokens(0)}, {y, strips.tokens(1)}};
+  const T* rows[kStripTokens];
+#pragma unroll
+  for (int r = 0; r < kStripTokens; ++r) rows[r] = strips.at(plan.before + r, 8 * quad_lane());
+  DPR_ROLLED
+  for (int column = 0; column < min_of(plan.slab, y.columns - left); column += Slice::kColumns) {
+    Slice out[kStripHalves];
+#pragma unroll
+    for (int m = 0; m < kStripHalves; ++m) {
+      const Slice slice = load_slice(rows[2 * m] + column, rows[2 * m + 1] + column);
+      out[m] = modulate<Operand>(slice, pi[m], basis, left + column);
+    }
+#pragma unroll
+    for (int m = 0; m < kStripHalves; ++m) store_slice(views[m], left + column, out[m]);
+  }
+}
+
+template <class T, class Operand>
+__global__ void __launch_bounds__(kForwardThreads, 1)
+    forward_kernel(const __grid_constant__ ForwardArgs args) {
   const Plan& plan = args.plan;
   const Shape& s = plan.shape;
   const Matrix<const T> x{static_cast<const T*>(args.x), s.tokens(), s.channels};
-  const int64_t first = int64_t{blockIdx.x} * kTileRows, top = first + warp_row();
+  const Matrix<T> y{static_cast<T*>(args.y), x.rows, x.columns};
+  const Matrix<float> preact{args.preact, x.rows, s.context};
+  const uint4* weights = prepare_shared_memory(plan);
+  const float tau = element(args.tau, 0);
 
-  uint32_t* masks = reinterpret_cast<uint32_t*>(shared_memory());
-  const typename Tiles::Z z_tile(shared_memory() + kMaskBytes);
-  const typename Tiles::X x_tile(shared_memory() + Tiles::kXAt);
-  write_masks(masks, plan, first, plan.before);
-
-  int staged = -1;
-  auto x_from = [&](int channel) {
-    const int left = channel / Tiles::kSlab * Tiles::kSlab;
-    if (left != staged) {
-      if (staged >= 0) __syncthreads();  // every warp is done with the last slab
-      const int rows = kTileRows + plan.span - 1;
-      stage<kThreads>(x_tile, x, first - plan.before, left, rows, plan.padded_channels() - left);
-      wait_for_copies();
-      __syncthreads();  // the slab is whole
-      staged = left;
+  // A small call reaches every SM before any SM gets a second warp.
+  auto first_strip = [](int turn) { return (int64_t{turn} * gridDim.x + blockIdx.x) * kStripsInWarp; };
+  for (int turn = uniform_warp(); first_strip(turn) < plan.strips; turn += kForwardWarps) {
+    const Strips<T> strips(plan, x, first_strip(turn));
+    Router<Operand> routers[kStripHalves];
+    DPR_ROLLED
+    for (int panel = 0;; ++panel) {
+      Preact h = {};
+      DPR_ROLLED
+      for (int left = 0; left < s.channels; left += plan.slab) {
+        if (panel == 0 || s.channels > plan.slab) strips.stage(left);
+        add_slab<Operand>(h, strips, plan, panel, left, weights);
+      }
+      add_bias(h, plan.at<float>(plan.bias) + panel * kPanel);
+      if (args.preact) {
+#pragma unroll
+        for (int m = 0; m < kStripHalves; ++m) {
+          store_slices(RowView(preact, strips.tokens(m)), panel * kPanel, h[m]);
+        }
+      }
+      for (auto& router : routers) router = {};
+      if (panel > 0) for_carried(routers, plan, [](float& sum, float kept) { sum = kept; });
+#pragma unroll
+      for (int i = 0; i < kStripHalves * kSlicesInPanel; ++i) {
+        const int m = i % kStripHalves, n = i / kStripHalves;
+        routers[m].add(h[m][n], plan, panel * kPanel + n * Slice::kColumns);
+      }
+      if (panel == plan.context_panels - 1) break;
+      for_carried(routers, plan, [](float sum, float& kept) { kept = sum; });
     }
-    return typename Tiles::X(x_tile.at(0, channel - left));
-  };
 
-  Router router;
-  for (int context_panel = 0; context_panel < plan.context_panels; ++context_panel) {
-    Strip h[kStripsInPanel] = {};
-    for (int channel_panel = 0; channel_panel < plan.channel_panels; ++channel_panel) {
-      const auto in = x_from(channel_panel * kPanel);
-      for (int branch = 0; branch < s.branches; ++branch) {
-        Patch z{};
-        convolve(z, in, masks, plan, channel_panel, branch);
-        z.store(z_tile);
-        __syncwarp();
-        project(h, z_tile, plan, context_panel, channel_panel, branch);
-        __syncwarp();
+    PerPattern pi[kStripHalves];
+#pragma unroll
+    for (int m = 0; m < kStripHalves; ++m) pi[m] = routers[m].route(plan, tau);
+    if (args.routing) {
+#pragma unroll
+      for (int m = 0; m < kStripHalves; ++m) store_patterns(plan, args.routing, strips.tokens(m), pi[m]);
+    }
+
+    const PatternMatrix basis(plan, plan.from_basis);
+    DPR_ROLLED
+    for (int left = (s.channels - 1) & -plan.slab; left >= 0; left -= plan.slab) {
+      if (left + plan.slab < s.channels) strips.stage(left);  // the last is still staged
+      // Compiled twice, so that the usual call's loop is left with no branches.
+      if (basis.frags == 1 && y.in_vectors()) {
+        modulate_slab<Operand>(y, strips, pi, basis, plan, left);
+      } else {
+        modulate_slab<Operand>(y, strips, pi, basis, plan, left);
       }
     }
-#pragma unroll
-    for (int n = 0; n < kStripsInPanel; ++n) {
-      const int left = context_panel * kPanel + n * Strip::kColumns;
-      float bias[8];
-      read(bias, plan.at<float>(plan.bias) + left + 8 * quad_lane());
-      for_strip([&](int half, int i) { h[n].at(half, i) += bias[i]; });
-      if (args.preact) store_strip(Matrix<float>{args.preact, x.rows, s.context}, top, left, h[n]);
-      router.add(h[n], plan, left);
-    }
-  }
-  const PerPattern pi = router.route(plan, element(args.tau, 0));
-  if (args.routing) store_patterns(plan, args.routing, top, pi);
-
-  // From the right, as the last slab is still staged.
-  const Matrix<T> y{static_cast<T*>(args.y), x.rows, x.columns};
-  for (int left = round_up(s.channels, Strip::kColumns); (left -= Strip::kColumns) >= 0;) {
-    const Strip strip = load_strip(x_from(left), plan.before + warp_row(), 0);
-    store_strip(y, top, left, modulate(strip, pi, plan, left));
   }
 }
 
 void run_forward(const Forward& call, const Plan& plan, cudaStream_t stream) {
   run_pack(call.params, plan, stream);
   const ForwardArgs args{plan, call.params.tau, call.x.data, call.y, call.routing, call.preact};
-  with_element_type(call.shape.dtype, [&](auto zero) {
-    using T = decltype(zero);
-    const Grid grid{plan.tiles(), kThreads, ForwardTiles<T>::bytes(plan.halo_rows())};
-    launch("forward_kernel", forward_kernel<T>, grid, stream, args);
+  const Grid grid{plan.forward_blocks, kForwardThreads, plan.forward_bytes(), plan.gpu.shared_limit};
+  with_types<true>(plan, [&](auto zero, auto operand) {
+    launch("forward_kernel", forward_kernel<decltype(zero), decltype(operand)>, grid, stream, args);
   });
 }
 

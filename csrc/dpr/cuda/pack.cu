@@ -1,9 +1,9 @@
 // The first kernel of each pass rewrites the parameters, whatever their dtypes, as the others want them:
-// padded with zeros, and in the order of tensor-core fragments. A warp then loads an operand straight from
-// L1 with one coalesced instruction, and shared memory is left to the activations.
+// padded with zeros, rounded, and in the order of tensor-core fragments. A warp then loads an operand with
+// one instruction, coalesced from L1 and free of bank conflicts from shared memory.
 //
-//   panels           proj_weight in 64 x 64 panels [context][channel][branch]; transposed for backward
-//   taps             [channel panel][branch][tap][64]; mirrored for backward
+//   panels           proj_weight, as strips.cuh reads it or, for backward, as context.cuh does
+//   taps             as Plan::tap_index says; mirrored for backward
 //   bias             proj_bias + proj_weight @ conv_biases
 //   onto_*, from_*   the unit centroids and the basis, for routing.cuh; from_basis is scaled by gamma
 #include "cuda/launch.h"
@@ -33,30 +33,43 @@ DPR_DEVICE void fill(const Plan& plan, Buffer buffer, int count, Value value) {
   }
 }
 
-// A panel is [depth step][pair of fragments][lane][4 words].
+// One word of a right operand, from one or two of value(0), value(1).
+template <class Value>
+DPR_DEVICE uint32_t operand_word(Precision precision, Value value) {
+  const float first = value(0);
+  if (precision == Precision::tf32x3) return __float_as_uint(first);
+  if (precision == Precision::tf32) return round_to_tf32(__float_as_uint(first));
+  const float second = value(1);
+  return precision == Precision::f16 ? pack_pair(Half{}, first, second) : pack_pair(BFloat{}, first, second);
+}
+
+// The result is [panel of features][block of channels][branch][step of 8 words in depth][pair of fragments]
+// [lane][4 words]. Forward the depth is a group of channels; backward it is the features, by 64 channels.
 DPR_DEVICE void pack_panels(const Plan& plan, const Array& proj_weight) {
   const Shape& s = plan.shape;
-  const int panel_words = kPanel * kPanel * plan.operand_bytes() / 4;
-  fill<uint32_t>(plan, plan.panels, plan.panel_count() * panel_words, [&](int i) {
-    const int panel = i / panel_words, step = i % panel_words / 512, g = i / 16 % 8, t = i / 4 % 4;
-    const int n = Strip::column_of(i / 128 % 4 * 2 + i / 2 % 2, g), word = 8 * step + t + i % 2 * 4;
-    auto weight = [&](int k) {
-      const int channel = panel / s.branches % plan.channel_panels * kPanel + (plan.backward ? n : k);
-      const int feature = panel / s.branches / plan.channel_panels * kPanel + (plan.backward ? k : n);
+  const int in_word = 4 / plan.operand_bytes(), in_block = plan.backward ? kPanel : kGroup;
+  const int steps = in_block / in_word / 8, blocks = plan.padded_channels() / in_block;
+  fill<uint32_t>(plan, plan.panels, plan.weight_bytes() / 4, [&](int i) {
+    const int g = i / 16 % 8, t = i / 4 % 4, step = i / 512 % steps, outer = i / 512 / steps;
+    const int branch = outer % s.branches, block = outer / s.branches % blocks;
+    const int top = outer / s.branches / blocks * kPanel;
+    const int n = Slice::column_of(i / 128 % 4 * 2 + i / 2 % 2, g);
+    return operand_word(plan.precision, [&](int j) {
+      // Forward, a thread's successive operands are the channels of its successive 16 bytes of x.
+      const int run = 16 / plan.element_bytes(), nth = 4 * block + (2 * step + i % 2) * in_word + j;
+      const int channel = plan.backward ? block * kPanel + n : (nth / run * 4 + t) * run + nth % run;
+      const int feature = top + (plan.backward ? (8 * step + t + i % 2 * 4) * in_word + j : n);
       if (channel >= s.channels || feature >= s.context) return 0.0f;
-      return element(proj_weight, (feature * s.branches + panel % s.branches) * s.channels + channel);
-    };
-    if (plan.operand == DType::f32) return __float_as_uint(weight(word));
-    const float low = weight(2 * word), high = weight(2 * word + 1);
-    return plan.operand == DType::f16 ? pack_pair(Half{}, low, high) : pack_pair(BFloat{}, low, high);
+      return element(proj_weight, (feature * s.branches + branch) * s.channels + channel);
+    });
   });
 }
 
 DPR_DEVICE void pack_taps(const Plan& plan, const Params& params) {
   const Shape& s = plan.shape;
   fill<float>(plan, plan.taps, s.branches * kTapRows * plan.padded_channels(), [&](int i) {
-    const int tap = i / kPanel % kTapRows, group = i / kPanel / kTapRows;
-    const int branch = group % s.branches, channel = group / s.branches * kPanel + i % kPanel;
+    const int tap = i / kGroup % kTapRows, outer = i / kGroup / kTapRows;
+    const int branch = outer % s.branches, channel = outer / s.branches * kGroup + i % kGroup;
     const int width = s.width[branch];
     if (channel >= s.channels || tap >= width) return 0.0f;
     return element(params.conv_weight[branch], channel * width + (plan.backward ? width - 1 - tap : tap));
@@ -81,17 +94,19 @@ DPR_DEVICE void pack_bias(const Plan& plan, const Params& params, int feature, f
   plan.at<float>(plan.bias)[feature] = sum;
 }
 
-// `matrix` is [K, columns], and scale(value, k) rescales its row k. The result is [fragment of columns]
-// [fragment of patterns][lane][2], with the patterns as the product's width (`onto`) or as its depth.
+// `matrix` is [K, columns], and scale(value, k) rescales its row k. The result is [slice of columns][fragment
+// of patterns][half of the slice][lane][4], with the patterns as the product's width (`onto`) or its depth.
 template <class Scale>
 DPR_DEVICE void pack_patterns(const Plan& plan, Buffer buffer, bool onto, const Array& matrix, int columns,
                               Scale scale) {
-  fill<float>(plan, buffer, round_up(columns, kPanel) * plan.padded_patterns(), [&](int i) {
-    const int across = i / 8 % 8, depth = i % 8, frag = i / 64;
-    const int k = frag % plan.pattern_frags * 8 + (onto ? across : depth);
-    const int column = Strip::column_of(frag / plan.pattern_frags, onto ? depth : across);
-    if (k >= plan.shape.patterns || column >= columns) return 0.0f;
-    return scale(element(matrix, k * columns + column), k);
+  const Precision precision = min_of(plan.precision, Precision::tf32);
+  fill<uint32_t>(plan, buffer, round_up(columns, kPanel) * plan.padded_patterns(), [&](int i) {
+    const int across = i / 16 % 8, depth = i / 4 % 4 * 2 + i % 2, block = i / 256;
+    const int k = block % plan.pattern_frags * 8 + (onto ? across : depth);
+    const int frag = block / plan.pattern_frags * 4 + i / 128 % 2 * 2 + i / 2 % 2;
+    const int column = Slice::column_of(frag, onto ? depth : across);
+    if (k >= plan.shape.patterns || column >= columns) return 0u;
+    return operand_word(precision, [&](int) { return scale(element(matrix, k * columns + column), k); });
   });
 }
 

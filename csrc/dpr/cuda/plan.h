@@ -1,6 +1,4 @@
 // How a DPR call is cut into tiles and blocks, and where its pieces lie in the workspace.
-//
-// Tiles run over the flattened token axis, so short sequences waste no lanes; masks keep sequences apart.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -9,18 +7,30 @@
 
 namespace dpr::cuda {
 
+constexpr int kPanel = 64;  // channels or context features at a time
+
+// Forward, a warp takes 8 strips, one for each quad. strips.cuh says what a strip is.
+constexpr int kStripTokens = 4;  // two tensor-core products high: 64 sums a thread
+constexpr int kStripsInWarp = 8;
+constexpr int kForwardWarps = 8;  // all the registers of an SM, so one block and one copy of the weights
+constexpr int kForwardThreads = 32 * kForwardWarps;
+constexpr int kGroup = 16;        // channels in a product
+
+// Backward, a tile is consecutive tokens of the flattened token axis.
 constexpr int kWarps = 4;  // small blocks, several to an SM, so that one computes while another loads
 constexpr int kThreads = 32 * kWarps;
 constexpr int kWarpRows = 16;                  // the height of a tensor-core product
 constexpr int kTileRows = kWarps * kWarpRows;  // tokens in a tile
-constexpr int kPanel = 64;                     // channels or context features at a time: 32 sums a thread
+
+// Float operands need more registers than three blocks an SM would leave them.
+DPR_INLINE constexpr int blocks_in_sm(int operand_bytes) { return operand_bytes == 2 ? 3 : 2; }
 
 constexpr int kMaxChannels = 2048;
 constexpr int kMaxContext = 512;  // the last backward kernel holds 16 rows this long in shared memory
 constexpr int kMaxPatterns = 32;  // a token's routing stays in registers
 constexpr int kMaxWidth = 15;     // the halo must fit in shared memory beside an fp32 tile
 
-constexpr int kSpareTaps = 3;  // a convolution reads, and ignores, up to this many taps past its last
+constexpr int kSpareTaps = 3;  // dx's convolution reads, and ignores, up to this many taps past its last
 constexpr int kTapRows = kMaxWidth + kSpareTaps;
 
 // A block of the weight gradient: 8 channels a warp, and lags enough for 112 sums a thread.
@@ -35,17 +45,31 @@ struct Buffer {
   DPR_INLINE explicit operator bool() const { return offset >= 0; }
 };
 
+struct Gpu {
+  int multiprocessors;
+  int shared_limit;  // bytes that a block may ask for
+};
+
+// Of the large products' operands. A half-precision x goes with its own.
+enum class Precision : int { tf32x3, tf32, f16, bf16 };
+
 struct Plan {
   Shape shape;
+  Gpu gpu;
   bool backward;
-  bool exact;     // floats may not be rounded to TF32
-  DType operand;  // of the projection's products
+  Precision precision;
 
   int channel_panels, context_panels;
   int pattern_frags;  // K in eights
   // Each output row of a convolution sees `span` input rows, `before` of them earlier than itself, and
   // branch b starts at the start[b]-th. Backward runs the convolutions mirrored.
   int before, span, start[kMaxBranches];
+
+  int64_t strip_length, strips_in_sequence, strips;  // the first is L, as far as strips are concerned
+  int forward_blocks;
+  int slab;        // channels of x that a warp of the forward kernel stages at a time; a power of two
+  int slab_pitch;  // in bytes
+  bool weights_in_shared;
 
   int routing_blocks;
   int lags;        // offsets between x and dh to correlate: `span`, or 0 if only biases are trained
@@ -55,8 +79,10 @@ struct Plan {
   int64_t workspace_bytes;
   // Written by pack.cu.
   Buffer panels, taps, bias, onto_centroids, from_centroids, onto_basis, from_basis;
+  Buffer carried;  // the forward kernel's sums, from one panel of context features to the next
   // Passed between the backward kernels.
   Buffer dh, routing, routing_sums, lag_sums;
+  Buffer warp_sums;  // the routing kernel's own, if shared memory has no room for them
 
   template <class T>
   DPR_INLINE T* at(Buffer buffer) const {
@@ -67,15 +93,31 @@ struct Plan {
   DPR_INLINE int padded_channels() const { return channel_panels * kPanel; }
   DPR_INLINE int padded_context() const { return context_panels * kPanel; }
   DPR_INLINE int padded_patterns() const { return pattern_frags * 8; }
-  DPR_INLINE int operand_bytes() const { return operand == DType::f32 ? 4 : 2; }
+  DPR_INLINE int operand_bytes() const { return precision < Precision::f16 ? 4 : 2; }
+  DPR_INLINE int element_bytes() const { return shape.dtype == DType::f32 ? 4 : 2; }
   DPR_INLINE int panel_count() const { return context_panels * channel_panels * shape.branches; }
-  DPR_INLINE int halo_rows() const { return kTileRows + span - 1 + kSpareTaps; }
+  DPR_INLINE int weight_bytes() const { return panel_count() * kPanel * kPanel * operand_bytes(); }
+
+  // taps is [group of channels][branch][tap][channel].
+  DPR_INLINE int tap_index(int branch, unsigned channel) const {
+    return (channel / kGroup * shape.branches + branch) * kTapRows * kGroup + channel % kGroup;
+  }
+
+  DPR_INLINE int carried_by_thread() const { return kStripTokens * (2 * pattern_frags + 1); }
+
+  // The forward kernel's shared memory: a row of zeros, each warp's rows of x, and maybe the weights.
+  DPR_INLINE int slab_at(int warp) const {
+    return (1 + warp * (kStripsInWarp * kStripTokens + span - 1)) * slab_pitch;
+  }
+  DPR_INLINE int weights_at() const { return slab_at(kForwardWarps); }
+  DPR_INLINE int forward_bytes() const { return weights_at() + (weights_in_shared ? weight_bytes() : 0); }
 
   // One block's part of routing_sums: [channel, then context feature][pattern], then [warp][dtau, dgamma].
   DPR_INLINE int routing_scalars_at() const {
     return (padded_channels() + padded_context()) * padded_patterns();
   }
   DPR_INLINE int routing_sums_size() const { return routing_scalars_at() + 2 * kWarps; }
+  DPR_INLINE int warp_sums_bytes() const { return 4 * kWarps * routing_scalars_at(); }  // of one block
 
   // One range's part of lag_sums: [channel][lag][context feature], then the sum of dh.
   DPR_INLINE int dh_sum_at() const { return shape.channels * lags * padded_context(); }
@@ -94,13 +136,8 @@ struct Plan {
   Buffer reserve_pattern_matrix(int columns) { return reserve(4 * columns * padded_patterns()); }
 };
 
-inline Plan make_common_plan(const Shape& shape, bool backward, bool exact) {
-  Plan plan{};
-  plan.shape = shape;
-  plan.backward = backward;
-  plan.exact = exact;
-  // Gradients can leave fp16's range at either end. TF32 has the same precision, and fp32's range.
-  plan.operand = backward && shape.dtype == DType::f16 ? DType::f32 : shape.dtype;
+inline Plan make_common_plan(const Shape& shape, Gpu gpu, bool backward, Precision precision) {
+  Plan plan{shape, gpu, backward, precision};
   plan.channel_panels = ceil_div(shape.channels, kPanel);
   plan.context_panels = ceil_div(shape.context, kPanel);
   plan.pattern_frags = ceil_div(shape.patterns, 8);
@@ -117,20 +154,47 @@ inline Plan make_common_plan(const Shape& shape, bool backward, bool exact) {
 
 // What it takes to convolve, project and modulate, in either direction.
 inline void reserve_weights(Plan& plan) {
-  plan.panels = plan.reserve(plan.panel_count() * kPanel * kPanel * plan.operand_bytes());
+  plan.panels = plan.reserve(plan.weight_bytes());
   plan.taps = plan.reserve(4 * plan.shape.branches * kTapRows * plan.padded_channels());
   plan.from_basis = plan.reserve_pattern_matrix(plan.padded_channels());
 }
 
-inline Plan make_plan(const Forward& call, int /*multiprocessors*/, bool exact) {
-  Plan plan = make_common_plan(call.shape, false, exact);
+// Takes the widest slab that fits, from `most` bytes a row down to `least`, and says if any does.
+inline bool fit_slab(Plan& plan, int most, int least) {
+  for (int bytes = most; bytes >= least; bytes /= 2) {
+    plan.slab = bytes / plan.element_bytes();
+    while (plan.slab > 32 && plan.slab / 2 >= plan.shape.channels) plan.slab /= 2;
+    plan.slab_pitch = plan.slab * plan.element_bytes() + 16;  // puts neighbouring strips on different banks
+    if (plan.forward_bytes() <= plan.gpu.shared_limit) return true;
+  }
+  return false;
+}
+
+inline Plan make_plan(const Forward& call, Gpu gpu, Precision precision) {
+  Plan plan = make_common_plan(call.shape, gpu, false, precision);
   reserve_weights(plan);
   plan.bias = plan.reserve(4 * plan.padded_context());
+  // Where no convolution looks past its own token, strips can run on from one sequence into the next.
+  plan.strip_length = plan.span == 1 ? call.shape.tokens() : call.shape.length;
+  plan.strips_in_sequence = ceil_div<int64_t>(plan.strip_length, kStripTokens);
+  plan.strips = call.shape.tokens() / plan.strip_length * plan.strips_in_sequence;
+  const int64_t warps = ceil_div<int64_t>(plan.strips, kStripsInWarp);
+  plan.forward_blocks = int(min_of<int64_t>(warps, gpu.multiprocessors));
+  if (plan.context_panels > 1) {
+    plan.carried = plan.reserve(4 * plan.forward_blocks * kForwardThreads * plan.carried_by_thread());
+  }
+  plan.weights_in_shared = true;
+  if (!fit_slab(plan, 512, 256)) {
+    plan.weights_in_shared = false;
+    fit_slab(plan, 256, 128);  // narrow, as what shared memory does not take is left to L1
+  }
   return plan;
 }
 
-inline Plan make_plan(const Backward& call, int multiprocessors, bool exact) {
-  Plan plan = make_common_plan(call.shape, true, exact);
+inline Plan make_plan(const Backward& call, Gpu gpu, Precision precision) {
+  // Gradients can leave fp16's range at either end. TF32 has the same precision, and fp32's range.
+  if (precision == Precision::f16) precision = Precision::tf32;
+  Plan plan = make_common_plan(call.shape, gpu, true, precision);
   const int64_t tokens = call.shape.tokens();
   bool weights = call.grads.proj_weight.data, biases = call.grads.proj_bias.data;
   for (int b = 0; b < call.shape.branches; ++b) {
@@ -138,7 +202,11 @@ inline Plan make_plan(const Backward& call, int multiprocessors, bool exact) {
     biases |= call.grads.conv_bias[b].data != nullptr;
   }
 
-  plan.routing_blocks = int(min_of<int64_t>(plan.tiles(), 3 * multiprocessors));  // as many as are resident
+  // With fewer than two blocks an SM, too few loads would be under way.
+  const int room = gpu.shared_limit / plan.warp_sums_bytes();
+  const int in_sm = min_of(max_of(room, 2), blocks_in_sm(plan.operand_bytes()));
+  plan.routing_blocks = int(min_of<int64_t>(plan.tiles(), in_sm * gpu.multiprocessors));
+  if (room < 2) plan.warp_sums = plan.reserve(int64_t{plan.routing_blocks} * plan.warp_sums_bytes());
   plan.routing_sums = plan.reserve(int64_t{4} * plan.routing_blocks * plan.routing_sums_size());
   plan.onto_basis = plan.reserve_pattern_matrix(plan.padded_channels());
   plan.from_centroids = plan.reserve_pattern_matrix(plan.padded_context());
@@ -152,7 +220,7 @@ inline Plan make_plan(const Backward& call, int multiprocessors, bool exact) {
   if (weights || biases) {
     plan.lags = weights ? plan.span : 0;
     // Two blocks an SM, unless that leaves them too few tiles to pay for writing their sums.
-    const int resident = 2 * multiprocessors / plan.lag_blocks_in_range();
+    const int resident = 2 * gpu.multiprocessors / plan.lag_blocks_in_range();
     auto ranges_of = [&](int tiles) { return int(ceil_div<int64_t>(plan.tiles(), tiles)); };
     plan.lag_ranges = max_of(min_of(resident, ranges_of(2)), ranges_of(kMaxTilesInRange));
     plan.lag_sums = plan.reserve(int64_t{4} * plan.lag_ranges * plan.lag_sums_size());

@@ -1,7 +1,6 @@
 // pi = softmax(tau * normalize(gelu(h)) @ unit_centroids.T) for one warp's 16 tokens, all in registers.
 //
-// Products with a pattern axis are small, so they take three TF32 products and keep fp32's accuracy
-// whatever x's dtype.
+// The routing's products take TF32 operands at the least, whatever the projection's are.
 #pragma once
 
 #include "common/gelu.h"
@@ -9,6 +8,23 @@
 #include "dpr/cuda/plan.h"
 
 namespace dpr::cuda {
+
+constexpr int kSlicesInPanel = kPanel / Slice::kColumns;
+
+template <class Operand>
+using AtLeastTf32 = std::conditional_t<std::is_same_v<Operand, Tf32x3>, Tf32x3, Tf32>;
+
+// Calls body(x's type, the operands' type). Only the forward pass has fp16 operands.
+template <bool kForward, class Body>
+void with_types(const Plan& plan, Body body) {
+  using ForHalf = std::conditional_t<kForward, Half, Tf32>;
+  if (plan.shape.dtype == DType::f16) return body(Half{}, ForHalf{});
+  if (plan.shape.dtype == DType::bf16) return body(BFloat{}, BFloat{});
+  if (plan.precision == Precision::f16) return body(float{}, ForHalf{});
+  if (plan.precision == Precision::bf16) return body(float{}, BFloat{});
+  if (plan.precision == Precision::tf32) return body(float{}, Tf32{});
+  body(float{}, Tf32x3{});
+}
 
 struct FastMath {
   static DPR_DEVICE float abs(float v) { return fabsf(v); }
@@ -28,113 +44,158 @@ struct PerPattern {
 
 // Calls body(f) for each fragment in use. Unrolled, as registers cannot be indexed at run time.
 template <class Body>
-DPR_DEVICE void for_pattern_frags(const Plan& plan, Body body) {
+DPR_DEVICE void for_pattern_frags(int frags, Body body) {
 #pragma unroll
   for (int f = 0; f < PerPattern::kFrags; ++f) {
-    if (f > 0 && f >= plan.pattern_frags) break;
+    if (f > 0 && f >= frags) break;
     body(f);
   }
 }
 
 // Calls body(half, i) for each of a thread's values, padding included: row g + 8 * half, pattern(i).
 template <class Body>
-DPR_DEVICE void for_patterns(const Plan& plan, Body body) {
-  for_pattern_frags(plan, [&](int f) {
+DPR_DEVICE void for_patterns(int frags, Body body) {
+  for_pattern_frags(frags, [&](int f) {
 #pragma unroll
     for (int n = 0; n < 4; ++n) body(n / 2, 2 * f + n % 2);
   });
 }
 
-// Calls body(value, its place) where `values` overlaps a [tokens, K] array, from row `top`.
+// Calls body(value, its place) where `values` overlaps a [tokens, K] array.
 template <class T, class Body>
-DPR_DEVICE void for_stored_patterns(const Plan& plan, PerPattern& values, T* array, int64_t top, Body body) {
+DPR_DEVICE void for_stored_patterns(const Plan& plan, PerPattern& values, T* array, const Rows& rows,
+                                    Body body) {
   const int patterns = plan.shape.patterns;
-  for_patterns(plan, [&](int half, int i) {
-    const int64_t token = top + quad() + 8 * half;
+  for_patterns(plan.pattern_frags, [&](int half, int i) {
     const int k = PerPattern::pattern(i);
-    if (token < plan.shape.tokens() && k < patterns) body(values.at(half, i), array[token * patterns + k]);
+    if (rows.exists[half] && k < patterns) body(values.at(half, i), array[rows.index[half] * patterns + k]);
   });
 }
 
-DPR_DEVICE PerPattern load_patterns(const Plan& plan, const float* array, int64_t top) {
+DPR_DEVICE PerPattern load_patterns(const Plan& plan, const float* array, const Rows& rows) {
   PerPattern values{};
-  for_stored_patterns(plan, values, array, top, [](float& value, float stored) { value = stored; });
+  for_stored_patterns(plan, values, array, rows, [](float& value, float stored) { value = stored; });
   return values;
 }
 
-DPR_DEVICE void store_patterns(const Plan& plan, float* array, int64_t top, PerPattern values) {
-  for_stored_patterns(plan, values, array, top, [](float value, float& stored) { stored = value; });
+DPR_DEVICE void store_patterns(const Plan& plan, float* array, const Rows& rows, PerPattern values) {
+  for_stored_patterns(plan, values, array, rows, [](float value, float& stored) { stored = value; });
 }
 
-DPR_DEVICE FragB pattern_operand(const Plan& plan, Buffer matrix, int column_frag, int f) {
-  const uint2 b = __ldg(plan.at<uint2>(matrix) + (column_frag * plan.pattern_frags + f) * 32 + lane());
-  return {{b.x, b.y}};
-}
+// The centroids or the basis, as pack.cu wrote them.
+struct PatternMatrix {
+  const uint4* words;
+  int frags;
 
-// out += strip @ matrix[:, left : left + 32].T
-DPR_DEVICE void onto_patterns(PerPattern& out, const Strip& strip, const Plan& plan, Buffer matrix,
-                              int left) {
-  for_pattern_frags(plan, [&](int f) {
+  DPR_DEVICE PatternMatrix(const Plan& plan, Buffer buffer)
+      : words(plan.at<uint4>(buffer)), frags(plan.pattern_frags) {}
+
+  // Calls body(f, j, b), where b holds the right operands of the f-th fragment of patterns, for the
+  // fragments j and j + 1 of the slice from column `left`.
+  template <class Operand, class Body>
+  DPR_DEVICE void for_operands(unsigned left, Body body) const {
+    const uint4* mine = words + (left / Slice::kColumns * frags * 64 + lane());
+    auto pair = [](uint32_t first, uint32_t second) {
+      return Pair<Operand>::as_given(__uint_as_float(first), __uint_as_float(second));
+    };
+    for_pattern_frags(frags, [&](int f) {
 #pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      mma(Tf32x3{}, out.frag[f], as_left(strip.frag[j]), pattern_operand(plan, matrix, left / 8 + j, f));
+      for (int j = 0; j < 4; j += 2) {
+        const uint4 four = __ldg(mine + (2 * f + j / 2) * 32);
+        const Pair<Operand> b[2] = {pair(four.x, four.y), pair(four.z, four.w)};
+        body(f, j, b);
+      }
+    });
+  }
+};
+
+// A Slice as a product's operand.
+template <class Operand>
+struct SliceOperand {
+  Pair<Operand> pair[2][4];  // [half][fragment]
+
+  DPR_DEVICE explicit SliceOperand(Slice slice, bool round = true) {
+#pragma unroll
+    for (int n = 0; n < 8; ++n) {
+      const float first = slice.at(n / 4, n % 4 * 2), second = slice.at(n / 4, n % 4 * 2 + 1);
+      pair[n / 4][n % 4] = round ? Pair<Operand>::of(first, second) : Pair<Operand>::as_given(first, second);
     }
+  }
+};
+
+// out += slice @ matrix[:, left : left + 32].T
+template <class Operand>
+DPR_DEVICE void onto_patterns(PerPattern& out, const SliceOperand<Operand>& slice, PatternMatrix matrix,
+                              int left) {
+  const auto &upper = slice.pair[0], &lower = slice.pair[1];
+  matrix.for_operands<Operand>(left, [&](int f, int j, const auto& b) {
+    mma<Operand>(out.frag[f], {upper[j], upper[j + 1]}, {lower[j], lower[j + 1]}, b);
   });
 }
 
-// start + weights @ matrix[:, left : left + 32]
-DPR_DEVICE Strip from_patterns(float start, const PerPattern& weights, const Plan& plan, Buffer matrix,
-                               int left) {
-  Strip out;
-  for_strip([&](int half, int i) { out.at(half, i) = start; });
-  for_pattern_frags(plan, [&](int f) {
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      mma_split(out.frag[j], as_left(weights.frag[f]), pattern_operand(plan, matrix, left / 8 + j, f));
-    }
+// weights @ matrix[:, left : left + 32]
+template <class Operand>
+DPR_DEVICE Slice from_patterns(const PerPattern& weights, PatternMatrix matrix, int left) {
+  using Floats = Pair<AtLeastTf32<Operand>>;
+  Slice out{};
+  matrix.for_operands<AtLeastTf32<Operand>>(left, [&](int f, int j, const auto& b) {
+    const Floats upper = Floats::of(weights.frag[f], 0), lower = Floats::of(weights.frag[f], 1);
+    mma(out.frag[j], upper, lower, b[0]);
+    mma(out.frag[j + 1], upper, lower, b[1]);
   });
   return out;
 }
 
-// strip * (1 + gamma * pi @ basis[:, left : left + 32])
-DPR_DEVICE Strip modulate(Strip strip, const PerPattern& pi, const Plan& plan, int left) {
-  Strip gain = from_patterns(1.0f, pi, plan, plan.from_basis, left);
-  for_strip([&](int half, int i) { strip.at(half, i) *= gain.at(half, i); });
-  return strip;
+// slice * (1 + gamma * pi @ basis[:, left : left + 32])
+template <class Operand>
+DPR_DEVICE Slice modulate(Slice slice, const PerPattern& pi, PatternMatrix basis, int left) {
+  Slice gain = from_patterns<Operand>(pi, basis, left);
+  for_slice([&](int half, int i) { slice.at(half, i) += slice.at(half, i) * gain.at(half, i); });
+  return slice;
 }
 
-// Takes h a strip at a time. The norm is divided out last, so no strip has to be kept.
+// Takes h a slice at a time. The norm is divided out last, so no slice has to be kept.
+template <class Operand>
 struct Router {
+  static constexpr float kLeastSquare = kNormEps * kNormEps;
+
   PerPattern cosine{};
-  float norm[2] = {};  // of gelu(h); until route(), this thread's share of its square
+  float square[2] = {};  // of gelu(h)'s norm; until route(), this thread's share of it
 
-  DPR_DEVICE float inverse_norm(int half) const { return fast_reciprocal(fmaxf(norm[half], kNormEps)); }
+  DPR_DEVICE float inverse_norm(int half) const { return fast_rsqrt(fmaxf(square[half], kLeastSquare)); }
 
-  DPR_DEVICE void add(Strip h, const Plan& plan, int left) {
-    for_strip([&](int half, int i) {
+  DPR_DEVICE void add(Slice h, const Plan& plan, int left) {
+    for_slice([&](int half, int i) {
       const float c = h.at(half, i) = gelu<FastMath>(h.at(half, i)).value;
-      norm[half] += c * c;
+      square[half] += c * c;
     });
-    onto_patterns(cosine, h, plan, plan.onto_centroids, left);
+    // softmax() applies the truncation factor, to far fewer numbers.
+    onto_patterns(cosine, SliceOperand<AtLeastTf32<Operand>>(h, false), {plan, plan.onto_centroids}, left);
   }
 
   DPR_DEVICE PerPattern route(const Plan& plan, float tau) {
-    PerPattern pi{};
+    const int patterns = plan.shape.patterns;
+    return patterns <= 8 ? softmax(1, patterns, tau) : softmax(PerPattern::kFrags, patterns, tau);
+  }
+
+ private:
+  DPR_DEVICE PerPattern softmax(int frags, int patterns, float tau) {
+    PerPattern pi = cosine;  // for the zeros of its unused fragments
     float largest[2] = {-INFINITY, -INFINITY}, total[2] = {};
-    for (float& n : norm) n = sqrtf(quad_sum(n));
-    for_patterns(plan, [&](int half, int i) {
-      cosine.at(half, i) *= inverse_norm(half);
+    for (float& s : square) s = quad_sum(s);
+    for_patterns(frags, [&](int half, int i) {
+      cosine.at(half, i) *= inverse_norm(half) * truncation_factor(AtLeastTf32<Operand>{});
       // Rounded here: fused into the subtraction below, a huge tau's rounding error would overflow.
       const float logit = __fmul_rn(tau, cosine.at(half, i));
-      pi.at(half, i) = PerPattern::pattern(i) < plan.shape.patterns ? logit : -INFINITY;
+      pi.at(half, i) = PerPattern::pattern(i) < patterns ? logit : -INFINITY;
       largest[half] = fmaxf(largest[half], pi.at(half, i));
     });
     for (float& l : largest) l = quad_max(l);
-    for_patterns(plan, [&](int half, int i) {
+    for_patterns(frags, [&](int half, int i) {
       total[half] += pi.at(half, i) = fast_exp2(kLog2e * (pi.at(half, i) - largest[half]));
     });
-    for (float& t : total) t = 1.0f / quad_sum(t);
-    for_patterns(plan, [&](int half, int i) { pi.at(half, i) *= total[half]; });
+    for (float& t : total) t = fast_reciprocal(quad_sum(t));
+    for_patterns(frags, [&](int half, int i) { pi.at(half, i) *= total[half]; });
     return pi;
   }
 };

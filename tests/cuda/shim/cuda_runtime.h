@@ -31,6 +31,7 @@ using shim::blockDim, shim::blockIdx, shim::gridDim, shim::threadIdx;
 #define __uint_as_float(bits) __builtin_bit_cast(float, uint32_t(bits))
 #define __float_as_uint(value) __builtin_bit_cast(uint32_t, float(value))
 #define __fmul_rn(a, b) ((a) * (b))
+#define __popc(word) __builtin_popcount(word)
 #define __ldg(pointer) (*(pointer))
 #define __shfl_sync(lanes, value, source) shim::shuffle(lanes, value, source)
 #define __shfl_xor_sync(lanes, value, flip) shim::shuffle(lanes, value, threadIdx.x % 32 ^ (flip))
@@ -39,10 +40,16 @@ using cudaStream_t = struct Stream*;
 using cudaError_t = const char*;  // its own message
 constexpr cudaError_t cudaSuccess = nullptr;
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
+enum cudaDeviceAttr { cudaDevAttrMaxSharedMemoryPerBlockOptin };
 
 inline const char* cudaGetErrorString(cudaError_t error) { return error; }
 
 inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+
+inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
+  *value = shim::shim_settings.shared_limit;
+  return cudaSuccess;
+}
 
 inline cudaError_t cudaDriverGetVersion(int* version) {
   *version = CUDART_VERSION;

@@ -216,6 +216,7 @@ const char* run(const Launch& launch, void (*body)(void*, void*), void* args) {
   if (launch.blocks == 0 || launch.blocks >> 31 || launch.threads % 32 || launch.threads > kMaxThreads) {
     return "invalid configuration";
   }
+  if (launch.shared_bytes > size_t(shim_settings.shared_limit)) return "more shared memory than the GPU has";
   if (launch.shared_bytes > std::max<size_t>(48 * 1024, allowed_shared_bytes[launch.kernel])) {
     return "more shared memory than the kernel asked to be allowed";
   }
@@ -283,6 +284,15 @@ void load_matrices(uint32_t* words, int count, bool transposed, const void* row)
     auto at = [&](int r, int c) { return exchange.of(8 * m + r).in[c / 2] >> c % 2 * 16 & 0xffffu; };
     words[m] = transposed ? at(2 * t, g) | at(2 * t + 1, g) << 16 : at(g, 2 * t) | at(g, 2 * t + 1) << 16;
   }
+}
+
+uint32_t transpose_matrix(uint32_t word) {
+  const Exchange exchange;
+  exchange.mine().in[0] = word;
+  wait(State::at_warp_barrier, -4);
+  const int g = exchange.lane / 4, t = exchange.lane % 4;
+  auto at = [&](int r) { return exchange.of(4 * r + g / 2).in[0] >> g % 2 * 16 & 0xffffu; };
+  return at(2 * t) | at(2 * t + 1) << 16;
 }
 
 void mma(Operand operand, int depth_words, float* c, const uint32_t* a, const uint32_t* b) {

@@ -40,6 +40,7 @@ float shuffle(unsigned lanes, float value, int source);
 void copy_async(void* to, const void* from);
 void wait_for_copies();
 void load_matrices(uint32_t* words, int count, bool transposed, const void* row);
+uint32_t transpose_matrix(uint32_t word);
 
 float from_f16(uint16_t bits);
 float from_bf16(uint16_t bits);

@@ -6,6 +6,7 @@
 #include <cfloat>
 
 #define DPR_DEVICE inline
+#define DPR_DEVICE_CALLED inline
 
 namespace dpr::cuda {
 
@@ -24,9 +25,17 @@ struct Float16 {
 using Half = Float16<shim::to_f16, shim::from_f16>;
 using BFloat = Float16<shim::to_bf16, shim::from_bf16>;
 
-using shim::copy_async, shim::shared_memory, shim::wait_for_copies;
+using shim::copy_async, shim::shared_memory, shim::transpose_matrix, shim::wait_for_copies;
 
 inline bool has_ampere_mma() { return shim::shim_settings.capability >= 80; }
+
+inline int64_t pinned(int64_t number) { return number; }
+inline void hold_back_loads() {}
+
+template <class T>
+T* opaque(T* global) {
+  return global;
+}
 
 inline uint32_t round_to_tf32(uint32_t bits) {
   return (bits & 0x7fffffffu) > 0x7f800000u ? 0x7fffffffu : (bits + 0x1000u) & 0xffffe000u;
@@ -35,9 +44,14 @@ inline uint32_t round_to_tf32(uint32_t bits) {
 inline float flushed(float v) { return fabsf(v) < FLT_MIN ? 0.0f : v; }
 inline float fast_exp2(float v) { return flushed(exp2f(v)); }
 inline float fast_reciprocal(float v) { return flushed(1.0f / flushed(v)); }
+inline float fast_rsqrt(float v) { return 1.0f / sqrtf(flushed(v)); }
 
 inline void multiply_add_if(uint32_t condition, float (&sum)[4], const float (&a)[4], const float (&b)[4]) {
   for (int i = 0; condition && i < 4; ++i) sum[i] += a[i] * b[i];
+}
+
+inline void store_if(bool condition, void* to, const uint32_t* w) {
+  if (condition) *static_cast<uint4*>(to) = {w[0], w[1], w[2], w[3]};
 }
 
 inline void load_matrices(uint32_t (&w)[4], const void* row) { shim::load_matrices(w, 4, false, row); }
