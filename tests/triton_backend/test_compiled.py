@@ -1,5 +1,6 @@
 """What the kernels compile to, for GPUs that need not be there."""
 
+import importlib.metadata
 import json
 import os
 import subprocess
@@ -98,7 +99,8 @@ def test_fp16_keeps_tf32s_range_but_in_the_forward_projection(compiled):
 
 
 def test_instructions_a_token(compiled):
-    assert compiled["counts"]["Triton forward"] < 240
+    oldest = importlib.metadata.version("triton").startswith("3.6.")
+    assert compiled["counts"]["Triton forward"] < (270 if oldest else 240)
     assert compiled["counts"]["Triton routing"] < 150
 
 

@@ -46,12 +46,13 @@ def _convolve(
             if at >= 0 and at < len(window):
                 total = tl.fma(window[at], tl.load(row + (1 + at - token) * plan.packed_channels), total)
         z += (rounded(total, plan.precision),)
-    if strip == 1:
-        return pinned(z[0])
-    else:  # noqa: RET505 (Triton compiles whatever follows a return)
+    rows = z[0]
+    if strip > 1:
         tl.static_assert(strip == 4)
         joined = tl.permute(tl.join(tl.join(z[0], z[2]), tl.join(z[1], z[3])), (0, 2, 3, 1))
-        return tl.reshape(joined, (z[0].shape[0] * strip, z[0].shape[1]))
+        rows = tl.reshape(joined, (z[0].shape[0] * strip, z[0].shape[1]))
+    # Where Triton 3.6 sees a join, it gives the product a layout that doubles this loop's instructions.
+    return pinned(rows)
 
 
 @triton.jit

@@ -90,7 +90,14 @@ def _fit(size: int, most: int) -> int:
 
 
 def _tiles(
-    channels: int, context: int, patterns: int, window: int, precision: str, wide: bool, half_x: bool
+    channels: int,
+    context: int,
+    patterns: int,
+    taps: int,
+    window: int,
+    precision: str,
+    wide: bool,
+    half_x: bool,
 ) -> dict[str, Tile]:
     """Tiles that keep within a thread's 255 registers and the 99 KB of shared memory of the smallest card.
 
@@ -104,7 +111,7 @@ def _tiles(
 
     if precision not in _HALF_TYPES or not wide:
         forward = Tile(64, 16, _fit(context, 64), warps=4 if few_patterns else 8)
-    elif half_x and few_patterns and context <= 64:
+    elif half_x and few_patterns and context <= 64 and taps <= 32:
         forward = Tile(128, _fit(channels, 32), _fit(context, 64))
     else:
         forward = Tile(64, _fit(channels, 32), _fit(context, 128 if few_patterns else 64))
@@ -153,7 +160,7 @@ def make_plan(
     bias_at = centroids_at + patterns * context
 
     wide = "strided" not in (x_layout, dy_layout) and channels % 8 == 0
-    tiles = _tiles(channels, context, padded_patterns, window, precision, wide, half_x)
+    tiles = _tiles(channels, context, padded_patterns, sum(widths), window, precision, wide, half_x)
     if token_tile:
         tiles = {name: tile._replace(tokens=token_tile) for name, tile in tiles.items()}
     forward, routing = tiles["forward"], tiles["routing"]
