@@ -144,6 +144,12 @@ def test_sums_too_large_for_registers(package, monkeypatch):
     assert_right(call, "triton")
 
 
+def test_a_misaligned_tensor_gets_the_tiles_of_a_strided_one(package):
+    memory = torch.zeros(33, device=DEVICE)  # with the larger tiles, its narrow loads would spill
+    layouts = [package.calls._source(x.view(1, 2, 16))[1] for x in (memory[:-1], memory[1:])]
+    assert layouts == ["contiguous", "strided"]
+
+
 def test_gelu_has_the_fit_of_the_native_kernels(package):
     def constants(path):
         """The scale of |h|, each coefficient with its sign, and the slope's factor."""

@@ -36,7 +36,7 @@ def _multiprocessors(device: torch.device) -> int:
 
 def _source(tensor: Tensor) -> tuple[tuple[Any, ...], str]:
     """x or dy as `load_tokens` takes it, and its layout."""
-    layout = layout_of(tensor)
+    layout = "strided" if tensor.data_ptr() % 16 else layout_of(tensor)  # either way, one element a load
     (sequence, position, channel), unit = tensor.stride(), PACK if layout == "packed" else 1
     return (tensor, sequence // unit, position // unit, channel), layout
 
