@@ -10,7 +10,7 @@ from torch import Tensor
 from dpr_kernels.dispatch.plan import plan_call
 from dpr_kernels.dispatch.route import call
 from dpr_kernels.dpr.function import OP
-from dpr_kernels.dpr.operands import Options, Params
+from dpr_kernels.dpr.operands import Options
 from dpr_kernels.dpr.streaming import next_state, with_state
 
 
@@ -61,8 +61,8 @@ def fused_dpr(
     Returns:
         y, with x's shape and dtype; or a tuple of y and then those of pi and the state that were asked for.
     """
-    params = _gather(x, conv_weights, conv_biases, proj_weight, proj_bias, centroids, basis, tau, gamma)
-    inputs, options = _describe(x, mask, state, params, causal, top_k, return_routing, return_state)
+    params = conv_weights, conv_biases, proj_weight, proj_bias, centroids, basis, tau, gamma
+    inputs, options = _describe(x, mask, state, params, (causal, top_k, return_routing, return_state))
     outputs = call(OP, inputs, options, backend)
     if return_state:
         return *outputs, next_state(inputs[0], inputs[1], options.history)
@@ -88,14 +88,12 @@ def backend_for(
     return_state: bool = False,
 ) -> str:
     """Name the back end that `fused_dpr` would use for these arguments, without running it."""
-    params = _gather(x, conv_weights, conv_biases, proj_weight, proj_bias, centroids, basis, tau, gamma)
-    inputs, options = _describe(x, mask, state, params, causal, top_k, return_routing, return_state)
+    params = conv_weights, conv_biases, proj_weight, proj_bias, centroids, basis, tau, gamma
+    inputs, options = _describe(x, mask, state, params, (causal, top_k, return_routing, return_state))
     return plan_call(OP, inputs, options, backend).backend
 
 
 def _as_list(name: str, tensors: Any) -> list[Any]:
-    if type(tensors) is list:
-        return tensors
     if isinstance(tensors, Tensor) or not hasattr(tensors, "__iter__"):
         raise TypeError(f"{name} is a {type(tensors).__name__}, but should be a list of tensors")
     return list(tensors)
@@ -110,27 +108,24 @@ def _as_tensor(scalar: Any, x: Tensor) -> Any:
     return torch.full((), float(scalar), dtype=dtype, device=x.device)
 
 
-def _gather(x: Tensor, conv_weights: Any, conv_biases: Any, *rest: Any) -> Params[Tensor]:
-    proj_weight, proj_bias, centroids, basis, tau, gamma = rest
-    weights = _as_list("conv_weights", conv_weights)
-    biases = [] if conv_biases is None else _as_list("conv_biases", conv_biases)
+def _describe(
+    x: Tensor, mask: Tensor | None, state: Tensor | None, params: tuple, flags: tuple
+) -> tuple[tuple[Any, ...], Options]:
+    """The op's flat inputs and its options. This runs on every call, so it calls little else."""
+    weights, biases, proj_weight, proj_bias, centroids, basis, tau, gamma = params
+    causal, top_k, return_routing, return_state = flags
+    if type(weights) is not list:
+        weights = _as_list("conv_weights", weights)
+    if type(biases) is not list:
+        biases = [] if biases is None else _as_list("conv_biases", biases)
     if biases and biases[0] is None and all(bias is None for bias in biases):
         biases = []  # what Conv1d(bias=False) layers give
-    tau, gamma = _as_tensor(tau, x), _as_tensor(gamma, x)
-    return Params(weights, biases, proj_weight, proj_bias, centroids, basis, tau, gamma)
-
-
-def _autocast_dtype(x: Any) -> torch.dtype | None:
-    device = "cuda" if isinstance(x, Tensor) and x.is_cuda else "cpu"
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-
-
-def _describe(
-    x: Tensor, mask: Tensor | None, state: Tensor | None, params: Params[Tensor], *flags: Any
-) -> tuple[tuple[Any, ...], Options]:
-    causal, top_k, return_routing, return_state = flags
+    if not (isinstance(tau, Tensor) and isinstance(gamma, Tensor)):
+        tau, gamma = _as_tensor(tau, x), _as_tensor(gamma, x)
     history = 0
     if state is not None or return_state is not False:
-        x, mask, history = with_state(x, mask, state, params.conv_weights, causal, return_state)
-    options = Options(len(params.conv_weights), causal, top_k, return_routing, history, _autocast_dtype(x))
-    return (x, mask, *params.flat()), options
+        x, mask, history = with_state(x, mask, state, weights, causal, return_state)
+    device = "cuda" if isinstance(x, Tensor) and x.is_cuda else "cpu"
+    autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    inputs = x, mask, *weights, *biases, proj_weight, proj_bias, centroids, basis, tau, gamma
+    return inputs, Options(len(weights), causal, top_k, return_routing, history, autocast)

@@ -43,15 +43,17 @@ def forward(
     kernels: Backend | None, checked: Checked, inputs: Sequence[Any], options: Options, save: bool
 ) -> list[Tensor]:
     """Return y, then the routing weights and the pre-activation where asked for."""
-    (sizes, readable), (x, *rest) = checked, inputs
-    mask, *flat = rest if readable else _made_readable(rest)
+    (sizes, readable), x = checked, inputs[0]
+    if not readable:
+        inputs = x, *_made_readable(inputs[1:])
     y = x.new_empty(*x.shape[:-2], sizes.length, sizes.channels) if options.history else _like(x)
     routing = _per_token(y, sizes.patterns) if options.return_routing else None
     preact = _per_token(y, sizes.context) if save else None
     if kernels and y.numel():
-        params = unflatten(flat, options.branches)
-        kernels.forward(_sequences(x), mask, params, sizes, options, y, routing, preact)
-    return [output for output in (y, routing, preact) if output is not None]
+        params = unflatten(inputs[2:], options.branches)
+        kernels.forward(_sequences(x), inputs[1], params, sizes, options, y, routing, preact)
+    outputs = [y] if routing is None else [y, routing]
+    return outputs if preact is None else [*outputs, preact]
 
 
 def backward(
