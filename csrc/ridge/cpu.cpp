@@ -4,8 +4,8 @@
 
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
+#include "ridge/active_set.h"
 #include "ridge/gradient.h"
-#include "ridge/shortcut.h"
 
 namespace dpr::DPR_ISA {
 namespace {
@@ -15,13 +15,13 @@ using namespace ridge;
 constexpr int kProblems = kLanes / 2;
 typedef double Lanes __attribute__((vector_size(8 * kProblems)));
 
-// From about here the search costs ten times what a shortcut that fails has wasted.
-constexpr int kSupportsWorthAShortcut = 4000;
+// From about here the search costs ten times what an active-set solve that fails has wasted.
+constexpr int kActiveSetMinSupports = 4000;
 // In supports or entries of gram: some 20 microseconds, which is what waking a thread can cost.
-constexpr int64_t kWorkWorthThreads = 10000;
+constexpr int64_t kParallelMinWork = 10000;
 constexpr int kPartsPerThread = 4;  // evens out runs of easy and of hard problems
 
-struct Alone {
+struct SingleThread {
   DPR_INLINE int rank() const { return 0; }
   DPR_INLINE int size() const { return 1; }
   DPR_INLINE void sync() const {}
@@ -44,20 +44,20 @@ class Solver {
   explicit Solver(const Call& call)
       : call_(call),
         staged_(new Lanes[Staged<Lanes>::size(call.experts)]()),
-        is_long_(call.supports() >= kSupportsWorthAShortcut) {}
+        is_long_(call.supports() >= kActiveSetMinSupports) {}
 
   void add(int64_t n) {
     const Staged<double, kProblems> lane{reinterpret_cast<double*>(staged_.get()) + filled_};
-    const bool finite = stage(call_, n, Alone{}, orders_[filled_], lane);
+    const bool finite = stage(call_, n, SingleThread{}, orders_[filled_], lane);
     for (int i = 0; i < call_.experts; ++i) call_.w.set(finite ? 0 : kNaN, n, i);
-    if (!finite || (is_long_ && took_shortcut(n, lane))) return;
+    if (!finite || (is_long_ && try_active_set(n, lane))) return;
     waiting_[filled_++] = n;
     if (filled_ == kProblems) flush();
   }
 
   [[gnu::noinline]] void flush() {
     if (filled_ == 0) return;
-    search<kLargestUnrolled>(Staged<Lanes>{staged_.get()}, call_.experts, call_.k, Alone{}, best_);
+    search<kLargestUnrolled>(Staged<Lanes>{staged_.get()}, call_.experts, call_.k, SingleThread{}, best_);
     for (int lane = 0; lane < filled_; ++lane) {
       // A fixed count of stores, so that no branch depends on the support's size.
       const int last = int(best_.size[lane]) - 1;
@@ -70,10 +70,10 @@ class Solver {
   }
 
  private:
-  [[gnu::noinline]] bool took_shortcut(int64_t n, Staged<double, kProblems> lane) const {
-    Shortcut shortcut(lane, call_.experts);
-    if (!shortcut.solve(call_.k)) return false;
-    for (int i = 0; i < call_.experts; ++i) call_.w.set(shortcut.weight(i), n, orders_[filled_].expert[i]);
+  [[gnu::noinline]] bool try_active_set(int64_t n, Staged<double, kProblems> lane) const {
+    ActiveSet active_set(lane, call_.experts);
+    if (!active_set.solve(call_.k)) return false;
+    for (int i = 0; i < call_.experts; ++i) call_.w.set(active_set.weight(i), n, orders_[filled_].expert[i]);
     return true;
   }
 
@@ -88,7 +88,7 @@ class Solver {
 
 template <class Work>
 void split(const Call& call, int64_t work_each, int threads, Work work) {
-  const bool alone = threads == 1 || call.problems * work_each < kWorkWorthThreads;
+  const bool alone = threads == 1 || call.problems * work_each < kParallelMinWork;
   const Index parts = min_of<Index>(threads * kPartsPerThread, ceil_div<Index>(call.problems, kProblems));
   const int count = alone ? 1 : int(parts);
   run_phases(threads, count, [&](int part) { work(share(call.problems, part, count)); });
@@ -109,7 +109,7 @@ void ridge_backward(const Call& call, int threads) {
     double staged[Staged<double>::size(kMaxExperts)];
     Ordering order;
     Adjoint adjoint;
-    for (Index n = range.begin; n < range.end; ++n) differentiate(call, n, Alone{}, order, {staged}, adjoint);
+    for (Index n = range.begin; n < range.end; ++n) differentiate(call, n, SingleThread{}, order, {staged}, adjoint);
   });
 }
 

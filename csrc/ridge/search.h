@@ -95,7 +95,7 @@ struct Factor {
   }
 
   // The `rank`-th of the `count` supports of this size.
-  DPR_INLINE void seek(int experts, int size, unsigned rank, unsigned count) {
+  DPR_INLINE void unrank(int experts, int size, unsigned rank, unsigned count) {
     int next = 0;
     DPR_ROWS(kMost) for (int i = 0; i < size; ++i, ++next) {
       for (;; ++next) {
@@ -138,7 +138,7 @@ DPR_INLINE void try_supports(const Problem& p, int experts, int any_size, unsign
   if (first >= count) return;
   Factor<Real, kRows> f;
   if constexpr (kSize > 0) f = {};
-  f.seek(experts, size, first, count);
+  f.unrank(experts, size, first, count);
   int changed = 0;
   for (int left = min_of(each, count - first); left > 0; --left, changed = f.advance(experts, size)) {
     if constexpr (kSize > 0) {  // constant indices, or the factor would leave its registers

@@ -63,7 +63,7 @@ def test_hard_problems_against_exact_arithmetic(build, k):
 
 
 def test_hard_problems_in_a_long_search(kernels):
-    """Here the CPU tries its shortcut first. Exact arithmetic is too slow, so the reference is the rival."""
+    """Here the CPU tries an active set first. Exact arithmetic is too slow, so the reference is the rival."""
     if kernels.interpreted:
         pytest.skip("slow in the interpreter")
     problems = hard_problems(15, seed=1)
@@ -75,7 +75,7 @@ def test_hard_problems_in_a_long_search(kernels):
 
 
 def test_an_exact_mixture_gets_no_stray_weight(kernels):
-    """Every other expert's weight is 0 but for rounding. The search is long enough for the CPU's shortcut."""
+    """Every other weight is 0 but for rounding. The search is long, so the CPU's active set runs."""
     if kernels.interpreted:
         pytest.skip("slow in the interpreter")
     features = torch.randn(100, 15, 16, generator=torch.Generator().manual_seed(0), dtype=F64)

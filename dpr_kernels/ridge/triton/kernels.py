@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from dpr_kernels.ridge import operands
-from dpr_kernels.ridge.triton.face import by_rising_norm, factor, open_problems, rhs_at, substitute
+from dpr_kernels.ridge.triton.subproblem import argsort_by_norm, factor, load_problems, rhs_at, substitute
 
 SMALLEST_PIVOT = tl.constexpr(operands.SMALLEST_PIVOT)
 ROUNDING = tl.constexpr(operands.ROUNDING)
@@ -43,7 +43,7 @@ def _support(ranks: tl.tensor, order: tl.tensor, plan: tl.constexpr) -> tl.tuple
 
 
 @triton.jit
-def _try(problem: tl.tuple, scale: tl.tensor, support: tl.tuple, used: tl.tuple) -> tl.tuple:
+def _score(problem: tl.tuple, scale: tl.tensor, support: tl.tuple, used: tl.tuple) -> tl.tuple:
     """The weights, and their objective plus a bound on its rounding error; inf where they are of no use."""
     lower, pivots, inverses, diagonal = factor(problem, scale, support, used)
     g = (scale * rhs_at(problem, support[0]),)
@@ -79,9 +79,9 @@ def search_kernel(
     plan: tl.constexpr,
 ) -> None:
     inputs = gram, gram_each, gram_row, gram_column, rhs, rhs_each, rhs_entry, ridge, ridge_each, shift
-    n, _, problem, finite, scale = open_problems(inputs, count, plan)
+    n, _, problem, finite, scale = load_problems(inputs, count, plan)
     experts = tl.arange(0, plan.columns)[None, :]
-    order = by_rising_norm(problem, experts < plan.experts, plan)
+    order = argsort_by_norm(problem, experts < plan.experts, plan)
 
     least = tl.full((plan.problems, plan.lanes), float("inf"), tl.float64)
     best_rank, best = tl.zeros(least.shape, tl.int32), ()
@@ -89,7 +89,7 @@ def search_kernel(
         best += (tl.zeros_like(least),)
     for first in range(0, plan.supports, plan.lanes):  # ranks fall, so that ties go to early experts
         ranks = tl.maximum(plan.supports - first - tl.arange(0, plan.lanes), 1)[None, :]
-        weights, score = _try(problem, scale, *_support(ranks, order, plan))
+        weights, score = _score(problem, scale, *_support(ranks, order, plan))
         better, kept = score < least, ()
         least, best_rank = tl.where(better, score, least), tl.where(better, ranks, best_rank)
         for i in tl.static_range(tl.constexpr(plan.k)):
@@ -130,10 +130,10 @@ def gradient_kernel(
 ) -> None:
     """As csrc/ridge/gradient.h."""
     inputs = gram, gram_each, gram_row, gram_column, rhs, rhs_each, rhs_entry, ridge, ridge_each, shift
-    n, clamped, problem, finite, scale = open_problems(inputs, count, plan)
+    n, clamped, problem, finite, scale = load_problems(inputs, count, plan)
     experts = tl.arange(0, plan.columns)[None, :]
     w = tl.load(solution + clamped * plan.experts + experts, experts < plan.experts, 0.0).to(tl.float64)
-    order, size = by_rising_norm(problem, w > 0, plan), tl.sum((w > 0).to(tl.int32), 1, keep_dims=True)
+    order, size = argsort_by_norm(problem, w > 0, plan), tl.sum((w > 0).to(tl.int32), 1, keep_dims=True)
 
     support, used, incoming, g = (), (), (), ()
     for i in tl.static_range(tl.constexpr(plan.k)):

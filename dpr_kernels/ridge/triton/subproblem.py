@@ -1,4 +1,4 @@
-"""Reading problems, and solving them on one face of the simplex. csrc/ridge/search.h has the numerics.
+"""Reading problems, and solving them on one support. csrc/ridge/search.h has the numerics.
 
 Every value is a tile with a row for each problem. A vector or a triangle of such tiles is a tuple, unrolled
 into registers. Supports are padded to k experts, and `used` says which of those count.
@@ -42,7 +42,7 @@ def magnitude_bits(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def open_problems(inputs: tl.tuple, count: tl.int64, plan: tl.constexpr) -> tl.tuple:
+def load_problems(inputs: tl.tuple, count: tl.int64, plan: tl.constexpr) -> tl.tuple:
     """Each row's number and problem, whether that is finite, and the factor that keeps it from overflow."""
     gram, gram_each, gram_row, gram_column, rhs, rhs_each, rhs_entry, ridge, ridge_each, shift = inputs
     n = tl.program_id(0).to(tl.int64) * plan.problems + tl.arange(0, plan.problems)[:, None]
@@ -63,7 +63,7 @@ def open_problems(inputs: tl.tuple, count: tl.int64, plan: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def by_rising_norm(problem: tl.tuple, wanted: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+def argsort_by_norm(problem: tl.tuple, wanted: tl.tensor, plan: tl.constexpr) -> tl.tensor:
     """The wanted experts' numbers, four bits each, with that of the least norm lowest."""
     experts = tl.arange(0, plan.columns)[None, :]
     norms = magnitude_bits(diagonal_at(problem, tl.minimum(experts, plan.experts - 1)))

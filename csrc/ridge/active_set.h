@@ -16,9 +16,9 @@ constexpr double kMostCancellation = 256;
 constexpr double kSmallestWeight = 0x1p-23;
 
 template <class Problem>
-class Shortcut {
+class ActiveSet {
  public:
-  DPR_INLINE Shortcut(Problem p, int experts) : p_(p), experts_(experts) {}
+  DPR_INLINE ActiveSet(Problem p, int experts) : p_(p), experts_(experts) {}
 
   // If this returns true, `weight(place)` is the solution.
   DPR_INLINE bool solve(int k) {
