@@ -6,6 +6,9 @@
 
 namespace dpr {
 
+// Runs Python's signal handlers, and returns whether one raised. Null where there are none to run.
+using SignalCheck = bool (*)();
+
 struct CpuKernels {
   // Workspaces are counted in floats, and start on a cache line.
   int64_t (*workspace)(const Shape& shape, int threads, bool backward);
@@ -13,8 +16,9 @@ struct CpuKernels {
   void (*backward)(const Backward& call, int threads, float* workspace);
   // Runs nothing but independent multiply-adds on each thread, and returns how many FLOPs that was.
   double (*saturate)(int64_t rounds, int threads);
-  void (*ridge_forward)(const ridge::Call& call, int threads);
-  void (*ridge_backward)(const ridge::Call& call, int threads);
+  // Returns the first problem of a dense call that is not positive semi-definite, or else their number.
+  int64_t (*ridge_forward)(const ridge::Call& call, int threads, SignalCheck check);
+  void (*ridge_backward)(const ridge::Call& call, int threads, SignalCheck check);
 };
 
 // clang-format off
@@ -25,8 +29,8 @@ namespace avx512 { extern const CpuKernels kernels; }
 
 #ifdef DPR_ISA
 namespace DPR_ISA {  // from ridge/cpu.cpp
-void ridge_forward(const ridge::Call& call, int threads);
-void ridge_backward(const ridge::Call& call, int threads);
+int64_t ridge_forward(const ridge::Call& call, int threads, SignalCheck check);
+void ridge_backward(const ridge::Call& call, int threads, SignalCheck check);
 }  // namespace DPR_ISA
 #endif
 

@@ -46,9 +46,19 @@ void launch(void (*kernel)(const Call&, int, float*), const Call& call, int thre
   kernel(call, threads, binding::pointer<float>(workspace));
 }
 
-void launch(void (*kernel)(const ridge::Call&, int), const ridge::Call& call, int threads) {
-  py::gil_scoped_release unlocked;
-  kernel(call, threads);
+bool signal_handler_raised() {
+  py::gil_scoped_acquire locked;
+  return PyErr_CheckSignals() != 0;
+}
+
+// Throws what a signal handler raised while the kernel ran, such as KeyboardInterrupt.
+template <class Kernel>
+void launch_interruptibly(bool on_main_thread, Kernel kernel) {
+  {
+    py::gil_scoped_release unlocked;
+    kernel(on_main_thread ? signal_handler_raised : nullptr);
+  }
+  if (PyErr_Occurred()) throw py::error_already_set();
 }
 
 }  // namespace
@@ -73,11 +83,17 @@ PYBIND11_MODULE(_cpu, m) {
   m.def("backward", [](const std::string& set, const py::tuple& call, int threads, int64_t workspace) {
     launch(kernels(set).backward, binding::backward(call), threads, workspace);
   });
-  m.def("ridge_forward", [](const std::string& set, const py::tuple& call, int threads) {
-    launch(kernels(set).ridge_forward, binding::ridge_call(call), threads);
+  m.def("ridge_forward", [](const std::string& set, const py::tuple& words, int threads, bool on_main) {
+    const ridge::Call call = binding::ridge_call(words);
+    const auto kernel = kernels(set).ridge_forward;
+    int64_t refused = 0;
+    launch_interruptibly(on_main, [&](SignalCheck check) { refused = kernel(call, threads, check); });
+    return refused < call.problems ? py::object(py::int_(refused)) : py::none();
   });
-  m.def("ridge_backward", [](const std::string& set, const py::tuple& call, int threads) {
-    launch(kernels(set).ridge_backward, binding::ridge_call(call), threads);
+  m.def("ridge_backward", [](const std::string& set, const py::tuple& words, int threads, bool on_main) {
+    const ridge::Call call = binding::ridge_call(words);
+    const auto kernel = kernels(set).ridge_backward;
+    launch_interruptibly(on_main, [&](SignalCheck check) { kernel(call, threads, check); });
   });
   m.def("saturate", [](const std::string& set, int64_t rounds, int threads) {
     return kernels(set).saturate(rounds, threads);

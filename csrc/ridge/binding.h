@@ -22,7 +22,7 @@ inline ridge::Operand operand(py::handle words) {
 inline ridge::Call ridge_call(const py::tuple& t) {
   ridge::Call c{};
   c.problems = integer(t, 0), c.experts = int(integer(t, 1)), c.k = int(integer(t, 2));
-  if (c.experts > ridge::kMaxExperts || c.k > ridge::kMaxSupport) {
+  if (c.experts > ridge::kMaxExperts || (c.is_dense() && c.k != c.experts)) {
     throw std::invalid_argument("E or k is past what the solver was built for");
   }
   c.shift = t[3].cast<double>();

@@ -3,6 +3,8 @@
 // The block stages its problem in shared memory once. Each thread then takes an equal run of the supports of
 // each size, so a warp's lanes always factor systems of one size, and no thread has more to do than another.
 // A tree over the threads' bests picks the winner, in the order that a lone thread would have met them.
+#include <stdexcept>
+
 #include "cuda/hardware.cuh"
 #include "cuda/launch.h"
 #include "ridge/cuda.h"
@@ -17,11 +19,15 @@ constexpr int kSupportsPerThread = 16;  // finding a run's first support costs a
 constexpr int kLargestInDefaultStack = 8;
 constexpr int64_t kMaxBlocks = 0x7fffffff;
 
+using Order = Ordering<kMaxGpuExperts>;
+using Scratch = Adjoint<kMaxGpuExperts, kMaxSupport>;
+
 struct Block {
   DPR_DEVICE int rank() const { return threadIdx.x; }
   DPR_DEVICE int size() const { return blockDim.x; }
   DPR_DEVICE void sync() const { __syncthreads(); }
   DPR_DEVICE bool any(bool condition) const { return condition; }  // a thread is a single lane
+  DPR_DEVICE bool interrupted(int) const { return false; }
 };
 
 struct Entry {
@@ -36,16 +42,16 @@ struct Launch {
 
 // Shared memory holds the ordering, the staged problem, and then what the kernel adds.
 struct Shared {
-  Ordering& order;
+  Order& order;
   Staged<double> problem;
   void* rest;
 
   DPR_DEVICE explicit Shared(int experts)
-      : order(*reinterpret_cast<Ordering*>(cuda::shared_memory())),
+      : order(*reinterpret_cast<Order*>(cuda::shared_memory())),
         problem{reinterpret_cast<double*>(&order + 1)},
         rest(problem.data + problem.size(experts)) {}
 
-  static int bytes(int experts) { return sizeof(Ordering) + sizeof(double) * Staged<double>::size(experts); }
+  static int bytes(int experts) { return sizeof(Order) + sizeof(double) * Staged<double>::size(experts); }
 };
 
 template <int kMost>
@@ -82,12 +88,15 @@ __global__ void __launch_bounds__(kMaxThreads) search_kernel(const __grid_consta
 
 __global__ void __launch_bounds__(32) gradient_kernel(const __grid_constant__ Launch launch) {
   const Shared shared(launch.call.experts);
-  Adjoint& adjoint = *static_cast<Adjoint*>(shared.rest);
+  Scratch& adjoint = *static_cast<Scratch*>(shared.rest);
   differentiate(launch.call, launch.first + blockIdx.x, Block{}, shared.order, shared.problem, adjoint);
 }
 
 void run(const char* name, void (*kernel)(Launch), const Call& call, int threads, int rest_bytes,
          cudaStream_t stream) {
+  if (call.experts > kMaxGpuExperts || call.is_dense()) {
+    throw std::invalid_argument("E or k is past what the GPU solver was built for");
+  }
   for (int64_t first = 0; first < call.problems; first += kMaxBlocks) {
     const cuda::Grid grid{min_of(call.problems - first, kMaxBlocks), threads,
                           Shared::bytes(call.experts) + rest_bytes};
@@ -107,7 +116,7 @@ void run_forward(const Call& call, cudaStream_t stream) {
 }
 
 void run_backward(const Call& call, cudaStream_t stream) {
-  run("the ridge gradient", gradient_kernel, call, 32, sizeof(Adjoint), stream);
+  run("the ridge gradient", gradient_kernel, call, 32, sizeof(Scratch), stream);
 }
 
 }  // namespace dpr::ridge

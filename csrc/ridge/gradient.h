@@ -8,16 +8,20 @@
 
 namespace dpr::ridge {
 
+template <int kExperts, int kMost, class SupportFactor = Factor<double, kMost>>
 struct Adjoint {
-  double w[kMaxExperts], v[kMaxExperts];  // in the caller's order; v arrives as dw
+  static constexpr bool kTakesDense = kMost > kMaxSupport;
+
+  double w[kExperts], v[kExperts];  // in the caller's order; v arrives as dw
   // One thread's scratch. On a GPU's stack it would be set aside for every thread that the card can hold.
-  Factor<double, kMaxSupport> factor;
-  double x[kMaxSupport];
+  SupportFactor factor;
+  double x[kMost];
 };
 
 // `w` may be anything that a caller of torch.ops sends, so it is not trusted to have 1 to k positive entries.
-DPR_INLINE void solve_adjoint(const Call& call, Staged<double> p, const Ordering& order, double scale,
-                              Adjoint& adjoint) {
+template <class Order, class Scratch>
+DPR_INLINE void solve_adjoint(const Call& call, Staged<double> p, const Order& order, double scale,
+                              Scratch& adjoint) {
   auto& f = adjoint.factor;
   double* x = adjoint.x;
   int size = 0;
@@ -27,19 +31,17 @@ DPR_INLINE void solve_adjoint(const Call& call, Staged<double> p, const Ordering
     adjoint.v[e] = scale ? 0 : kNaN;
   }
   if (!scale || !size) return;
-  DPR_ROLLED for (int i = 0; i < size; ++i) f.extend(p, i, -1);  // the search has judged these pivots already
-  DPR_ROLLED for (int i = 1; i < size; ++i) {
-    x[i] -= x[0];
-    DPR_ROLLED for (int t = 1; t < i; ++t) x[i] -= f.lower(i, t) * x[t];
-  }
+  if (Scratch::kTakesDense && call.is_dense()) add_dense_ridge(p, call.experts);
+  DPR_ROLLED for (int i = 0; i < size; ++i) f.extend(p, i, -1);  // the forward pass has judged these pivots
+  f.substitute_forward(size, x);
   DPR_ROLLED for (int i = 1; i < size; ++i) x[i] *= f.inverse[i];
   f.substitute_back(size, x, 0, x);
   DPR_ROLLED for (int i = 0; i < size; ++i) adjoint.v[order.expert[f.place[i]]] = scale * x[i];
 }
 
-template <class Team>
-DPR_INLINE void differentiate(const Call& call, int64_t n, Team team, Ordering& order, Staged<double> p,
-                              Adjoint& adjoint) {
+template <class Team, class Order, class Scratch>
+DPR_INLINE void differentiate(const Call& call, int64_t n, Team team, Order& order, Staged<double> p,
+                              Scratch& adjoint) {
   const int experts = call.experts;
   const double *w = adjoint.w, *v = adjoint.v;
   DPR_ROLLED for (int i = team.rank(); i < experts; i += team.size()) {

@@ -5,8 +5,9 @@
 
 namespace dpr::ridge {
 
-constexpr int kMaxExperts = 64;
-constexpr int kMaxSupport = 23;  // past this, even E = k has more supports than Python lets through
+constexpr int kMaxExperts = 1024;
+constexpr int kMaxGpuExperts = 64;  // a block stages its problem in shared memory
+constexpr int kMaxSupport = 23;     // past this, even E = k has more supports than Python lets through
 
 // fp32 or fp64, with up to three axes and any strides. A null `data` means absent or not wanted.
 struct Operand {
@@ -37,6 +38,10 @@ struct Call {
   Operand gram, rhs, ridge, w;
   Operand dw, dgram, drhs, dridge;  // for the backward pass alone
 
+  // Too large to search. Then k = E, and an active-set method solves the problems that are convex.
+  DPR_INLINE bool is_dense() const { return k > kMaxSupport; }
+
+  // For a call that is not dense.
   DPR_INLINE int supports() const {
     int all = 0, of_size = 1;
     for (int size = 1; size <= k; ++size) all += of_size = of_size * (experts - size + 1) / size;

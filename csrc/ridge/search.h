@@ -14,6 +14,8 @@
 // `Real` is double, or a SIMD vector with a problem in each lane; team.any(condition) asks of the lanes.
 #pragma once
 
+#include <type_traits>
+
 #include "ridge/stage.h"
 
 namespace dpr::ridge {
@@ -26,6 +28,8 @@ constexpr double kSmallestPivot = 0x1p-46;
 // other entries that went into H, so sum_i w_i |G_ia - G_aa| is charged too.
 constexpr double kRounding = 0x1p-50;
 constexpr int kLargestUnrolled = 4;  // up to this size a support's factor lives in registers
+// Only larger supports make a search so slow that it must ask team.interrupted() on the way.
+constexpr int kSupportsBetweenChecks = 1 << 15;
 
 template <class Real>
 DPR_INLINE Real magnitude(Real value) {
@@ -38,8 +42,9 @@ DPR_INLINE Real magnitude(Real value) {
 // H = L D L' on a support. Row 0 stands for the anchor.
 template <class Real, int kMost>
 struct Factor {
-  int place[kMost];  // rising
-  Real triangle[kMost * (kMost - 1) / 2 + 1];
+  int place[kMost];  // rising, unless the problem's gram(i, j) takes any i and j
+  // A large triangle is a HeapFactor's. As a template parameter, this type crashes nvcc 13.0.
+  std::conditional_t<(kMost > kMaxSupport), Real*, Real[kMost * (kMost - 1) / 2 + 1]> triangle;
   Real inverse[kMost];    // 1 / D
   Real step[kMost];       // D^-1 L^-1 g
   Real objective[kMost];  // the least on the first i + 1 experts, were weights free to be negative
@@ -60,7 +65,15 @@ struct Factor {
     Real row[kMost];  // of L D
     DPR_ROWS(kMost) for (int t = 1; t < i; ++t) {
       Real entry = (p.gram(j, place[t]) - lower(t, 0)) - edge;
-      DPR_ROWS(kMost) for (int q = 1; q < t; ++q) entry -= lower(t, q) * row[q];
+      int q = 1;
+      if constexpr (kMost > kMaxSupport) {  // in a long row, one chain of subtractions would set the pace
+        Real sums[4] = {};
+        for (; q + 4 <= t; q += 4) {
+          DPR_UNROLL for (int r = 0; r < 4; ++r) sums[r] += lower(t, q + r) * row[q + r];
+        }
+        entry -= (sums[0] + sums[1]) + (sums[2] + sums[3]);
+      }
+      DPR_ROWS(kMost) for (; q < t; ++q) entry -= lower(t, q) * row[q];
       row[t] = entry;
       lower(i, t) = entry * inverse[t];
       left.pivot -= lower(i, t) * entry;
@@ -82,6 +95,15 @@ struct Factor {
   DPR_INLINE void extend(const Problem& p, int i, double smallest = kSmallestPivot) {
     if (i > 0) return divide(p, i, eliminate(p, i), smallest);
     objective[0] = p.gram(place[0], place[0]) - 2 * p.rhs(place[0]);
+  }
+
+  // Takes the anchor's entry of x from the others, and solves L y = x in place.
+  DPR_INLINE void substitute_forward(int size, Real* x) {
+    DPR_ROLLED for (int i = 1; i < size; ++i) {
+      Real value = x[i] - x[0];
+      DPR_ROLLED for (int t = 1; t < i; ++t) value -= lower(i, t) * x[t];
+      x[i] = value;
+    }
   }
 
   // Solves L'x = `from`, and gives the anchor what x leaves of `total`.
@@ -146,6 +168,7 @@ DPR_INLINE void try_supports(const Problem& p, int experts, int any_size, unsign
         if (i >= changed) f.extend(p, i);
       }
     } else {
+      if (left % kSupportsBetweenChecks == 0 && team.interrupted(kSupportsBetweenChecks)) return;
       DPR_ROLLED for (int i = changed; i < size - 1; ++i) f.extend(p, i);
     }
     auto better = Real{} == 0;  // each lane keeps its own verdicts, so no result depends on a neighbour

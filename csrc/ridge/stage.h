@@ -26,9 +26,10 @@ struct Staged {
   DPR_INLINE Real& gram(size_t i, size_t j) const { return (&rhs(i))[(1 + j) * kPitch]; }  // j <= i
 };
 
+template <int kExperts>
 struct Ordering {
-  uint64_t diagonal[kMaxExperts], row_largest[kMaxExperts];  // scratch
-  int expert[kMaxExperts];                                   // the caller's number for each place
+  uint64_t diagonal[kExperts], row_largest[kExperts];  // scratch
+  int expert[kExperts];                                // the caller's number for each place
 };
 
 // Magnitudes as integers: totally ordered, with inf and then NaN on top.
@@ -39,8 +40,8 @@ DPR_INLINE uint64_t magnitude_bits(double value) {
 }
 
 // Returns the power of two that the problem was multiplied by, or 0 if it is not finite.
-template <class Team, int kPitch>
-DPR_INLINE double stage(const Call& call, int64_t n, Team team, Ordering& order, Staged<double, kPitch> to) {
+template <class Team, class Order, int kPitch>
+DPR_INLINE double stage(const Call& call, int64_t n, Team team, Order& order, Staged<double, kPitch> to) {
   const int experts = call.experts;
   const double ridge = call.ridge.data ? call.ridge(n) + call.shift : call.shift;
   DPR_ROLLED for (int i = team.rank(); i < experts; i += team.size()) {
@@ -74,6 +75,14 @@ DPR_INLINE double stage(const Call& call, int64_t n, Team team, Ordering& order,
   DPR_ROLLED for (int i = team.rank(); i < to.size(experts); i += team.size()) to.data[i * kPitch] *= scale;
   team.sync();
   return scale;
+}
+
+// A dense call adds this share of each diagonal entry to it. Otherwise huge experts that cancel could beat a
+// sound answer by their rounding error alone. The objective moves by no more than this share of its terms.
+constexpr double kDenseRidge = 0x1p-47;
+
+DPR_INLINE void add_dense_ridge(Staged<double> p, int experts) {
+  for (int i = 0; i < experts; ++i) p.gram(i, i) *= 1 + kDenseRidge;
 }
 
 }  // namespace dpr::ridge

@@ -21,13 +21,15 @@ def sparse_ridge_solve(
         minimise    w @ (gram + ridge * I) @ w - 2 * rhs @ w
         subject to  w >= 0,  sum(w) = 1,  at most k non-zeros
 
-    Only gram's symmetric part counts, and it need not be definite. A problem that holds a NaN or an inf
-    gives NaN. Gradients are those of the solution on its support.
+    Only gram's symmetric part counts. It may be singular, and also indefinite unless k >= E >= 24. A problem
+    that holds a NaN or an inf gives NaN. Gradients are those of the solution on its support. To mix experts
+    whose values you have, use `sparse_ridge_fit`: an fp32 Gram matrix of raw data loses the answer.
 
     Args:
-        gram: [..., E, E], fp32 or fp64, with E <= 64.
+        gram: [..., E, E], fp32 or fp64, with E <= 1024.
         rhs: [..., E], of gram's dtype.
-        k: the most non-zeros. Any k up to E = 23; at most 7 at E = 32 and 5 at E = 64.
+        k: the most non-zeros. Any k >= E, and any k up to E = 23; else at most 7 at E = 32, 5 at E = 64
+            and 3 at E = 256.
         ridge: a number, or a tensor [...]. The batch axes of all three broadcast.
         backend: "auto", "reference", "cpu", "triton" or "cuda".
 

@@ -2,13 +2,16 @@
 
 from torch import Tensor
 
+from dpr_kernels.ridge.checks import size_refusal
 from dpr_kernels.ridge.native import describe
-from dpr_kernels.ridge.operands import Problems
+from dpr_kernels.ridge.operands import MAX_SEARCHED_K, Problems
 from dpr_kernels.runtime import cuda
+
+MAX_EXPERTS = 64  # a block stages its problem in shared memory
 
 
 def refusal(gram: Tensor, k: int) -> str | None:
-    return cuda.device_refusal(gram.device)
+    return size_refusal(gram, k, MAX_EXPERTS, MAX_SEARCHED_K) or cuda.device_refusal(gram.device)
 
 
 def forward(problems: Problems, w: Tensor) -> None:

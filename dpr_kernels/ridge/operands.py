@@ -8,8 +8,9 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-MAX_EXPERTS = 64
+MAX_EXPERTS = 1024
 MAX_SUPPORTS = 10_000_000  # tens of milliseconds a problem on one core
+MAX_SEARCHED_K = 23  # past this, even E = k has more supports than that
 
 # csrc/ridge/search.h gives the reasons for these three.
 SMALLEST_PIVOT = 2.0**-46
@@ -22,6 +23,15 @@ def count_supports(experts: int, k: int) -> int:
     return sum([math.comb(experts, size) for size in range(1, k + 1)])
 
 
+def not_semidefinite(problem: int, experts: int) -> ValueError:
+    """The refusal of a dense call."""
+    return ValueError(
+        f"gram + ridge * I is not positive semi-definite in problem {problem} of the flattened batch, but "
+        f"should be with k >= E = {experts}: any other problem needs an exact search, which is limited to "
+        f"{MAX_SUPPORTS:,} supports. If rounding is the cause, add a ridge or use sparse_ridge_fit"
+    )
+
+
 class Problems(NamedTuple):
     """Tensors of one dtype, on one device, with any strides."""
 
@@ -29,7 +39,7 @@ class Problems(NamedTuple):
     rhs: Tensor  # [N, E]
     ridge: Tensor | None  # [N]
     shift: float  # added to every ridge, so that a plain number needs no tensor
-    k: int  # 1 to E
+    k: int  # 1 to E; E itself if past MAX_SEARCHED_K, which makes the call dense
 
 
 class Backend(Protocol):

@@ -1,6 +1,6 @@
 """The sparse ridge solve in plain PyTorch: the definition that every kernel is tested against.
 
-Some global minimiser lies strictly inside a face of the simplex on which the objective is strictly convex.
+Some global minimiser has a support on which the objective is strictly convex.
 So solve on every support, and keep the best solution that is positive. csrc/ridge/search.h has the numerics.
 Experts come first in every shape here, so that each step is one elementwise op over the batch.
 """
@@ -11,7 +11,15 @@ import torch
 from torch import Tensor
 
 from dpr_kernels.dispatch.torch_compat import needs_reference
-from dpr_kernels.ridge.operands import RESCALE, ROUNDING, SMALLEST_PIVOT, Problems, count_supports
+from dpr_kernels.ridge.active_set import solve_dense
+from dpr_kernels.ridge.operands import (
+    MAX_SEARCHED_K,
+    RESCALE,
+    ROUNDING,
+    SMALLEST_PIVOT,
+    Problems,
+    count_supports,
+)
 
 _ELEMENTS_AT_ONCE = 2**21  # in the largest temporary: 16 MiB
 # For one problem where the batch is out of sight: a traced graph serves any size, and vmap hides its own.
@@ -20,20 +28,26 @@ _ELEMENTS_FOR_ONE = 2**15
 
 def reference(problems: Problems, solution: Tensor | None = None) -> Tensor:
     """Return the weights, [N, E]. Given a solution, keep its support and skip the search."""
-    gram, rhs, order, finite = _prepare(problems)
-    if solution is None:
-        support = _search(gram.detach(), rhs.detach(), problems.k)
+    gram, rhs, order, finite, scale = _prepare(problems)
+    known = None if solution is None else solution.double().gather(1, order.T)
+    if problems.k > MAX_SEARCHED_K:
+        single = (problems.gram.float() == problems.gram).flatten(1).all(1)
+        weights, experts = solve_dense(gram.permute(2, 0, 1), rhs.T, single, scale, known).T, order
     else:
-        experts = rhs.shape[0]
-        places = torch.arange(experts, device=rhs.device)[:, None]
-        support = torch.where(solution.T.gather(0, order) > 0, places, experts).sort(0).values[: problems.k]
-    used, places = _pad(support, rhs.shape[0])
-    weights = _solve(_select(gram, places), rhs.gather(0, places), used)[0]
-    w = torch.zeros_like(rhs).scatter_add(0, order.gather(0, places), weights)
+        support = _search(gram.detach(), rhs.detach(), problems.k) if known is None else _support_of(known.T)
+        used, places = _pad(support[: problems.k], rhs.shape[0])
+        weights = _solve(_select(gram, places), rhs.gather(0, places), used)[0]
+        experts = order.gather(0, places)
+    w = torch.zeros_like(rhs).scatter_add(0, experts, weights)
     return (w * torch.where(finite, 1.0, math.nan)).T.to(problems.rhs.dtype).contiguous()
 
 
-def _prepare(problems: Problems) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _support_of(w: Tensor) -> Tensor:
+    places = torch.arange(w.shape[0], device=w.device)[:, None]
+    return torch.where(w > 0, places, w.shape[0]).sort(0).values
+
+
+def _prepare(problems: Problems) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """In fp64: symmetric, with the ridge added, clear of overflow, and with the smallest expert first."""
     gram, rhs = problems.gram.double().permute(1, 2, 0), problems.rhs.double().T
     ridge = problems.shift if problems.ridge is None else problems.ridge.double() + problems.shift
@@ -49,7 +63,7 @@ def _prepare(problems: Problems) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     norms = _diagonal(gram.detach()).abs()  # sorted by counting, as ONNX has no stable sort
     earlier = (norms < norms[:, None]) | ((norms == norms[:, None]) & (places < places[:, None]))
     order = earlier.sum(1).argsort(0)
-    return _select(gram, order) * scale, rhs.gather(0, order) * scale, order, finite
+    return _select(gram, order) * scale, rhs.gather(0, order) * scale, order, finite, scale
 
 
 def _diagonal(gram: Tensor) -> Tensor:

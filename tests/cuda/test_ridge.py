@@ -70,6 +70,16 @@ def test_nan_and_a_false_solution(emulate):
     emulate(Gpu(), check_nan_and_a_false_solution)
 
 
+def check_limits():
+    for experts, k, reason in ((65, 1, "E is 65, but .* most 64"), (24, 24, "k is 24, but .* most 23")):
+        with pytest.raises(RuntimeError, match=reason):
+            run(make_call((1,), experts, k), "cuda")
+
+
+def test_wide_and_dense_calls_are_left_to_another_back_end(emulate):
+    emulate(Gpu(), check_limits)
+
+
 def check_launches(experts, k):
     run(make_call((862,), experts, k), "cuda")
     return [(x.blocks, x.threads, x.shared_bytes <= 24 * 1024, x.stream) for x in take_launches()]

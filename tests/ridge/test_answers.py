@@ -1,12 +1,10 @@
 """The weights, against SciPy, exact arithmetic and optima known by construction."""
 
-import itertools
 import math
 
 import numpy as np
 import pytest
 import torch
-from scipy.optimize import nnls
 
 from dpr_kernels import sparse_ridge_solve
 from dpr_kernels.ridge import reference
@@ -23,22 +21,10 @@ from tests.ridge.problems import (
     run,
     stacked,
 )
+from tests.ridge.scipy_solver import by_scipy
 
 # Triton's interpreter reports each division by a pivot that is then thrown away.
 pytestmark = [pytest.mark.usefixtures("nan_filled"), pytest.mark.filterwarnings("ignore:.* encountered in")]
-
-
-def by_scipy(features, target, k):
-    """Non-negative least squares on each k experts. Scaled to sum to 1, its solution is the simplex's."""
-    best = math.inf, None
-    for support in map(list, itertools.combinations(range(len(features)), k)):
-        gaps = (features[support] - target).T
-        unit = np.linalg.norm(gaps, axis=0).min()
-        u = nnls(np.vstack([gaps / unit, np.ones(k)]), np.append(np.zeros(len(gaps)), 1))[0]
-        w = np.zeros(len(features))
-        w[support] = u / u.sum()
-        best = min(best, (np.square(w @ features - target).sum(), w), key=lambda pair: pair[0])
-    return best
 
 
 def test_against_scipy(build):

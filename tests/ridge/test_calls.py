@@ -132,14 +132,15 @@ def test_a_bad_argument_is_named(change, error, cause):
             sparse_ridge_solve(**call | change())
 
 
-@pytest.mark.parametrize(("experts", "most"), [(24, 12), (32, 7), (48, 5), (64, 5)])
+@pytest.mark.parametrize(("experts", "most"), [(24, 12), (32, 7), (48, 5), (64, 5), (256, 3), (1024, 2)])
 def test_a_search_too_large_is_refused_by_its_sizes_alone(experts, most):
     empty = zeros(0, experts, experts), zeros(0, experts)
     assert sparse_ridge_solve(*empty, most).shape == (0, experts)
-    with pytest.raises(ValueError, match=f"at most {most} with E = {experts}.*limit is 10,000,000"):
-        sparse_ridge_solve(*empty, most + 1)
-    with pytest.raises(ValueError, match="E = 65 experts, but should have at most 64"):
-        sparse_ridge_solve(zeros(65, 65), zeros(65), 1)
+    for k in (most + 1, experts - 1):
+        with pytest.raises(ValueError, match=f"at most {most} with E = {experts}.*limit is 10,000,000"):
+            sparse_ridge_solve(*empty, k)
+    with pytest.raises(ValueError, match="E = 1025 experts, but should have at most 1024"):
+        sparse_ridge_solve(zeros(0, 1025, 1025), zeros(1025), 1)
 
 
 def test_torch_ops_check_what_they_are_given(kernels):

@@ -7,6 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
+from dpr_kernels.ridge.checks import size_refusal
 from dpr_kernels.ridge.operands import Problems, count_supports
 from dpr_kernels.ridge.triton.kernels import gradient_kernel, search_kernel
 from dpr_kernels.runtime.triton import INTERPRETED, blocks, device_refusal, launcher_for
@@ -46,10 +47,7 @@ def make_plan(experts: int, k: int) -> Plan:
 
 
 def refusal(gram: Tensor, k: int) -> str | None:
-    for name, size, most in (("E", gram.shape[-1], MAX_EXPERTS), ("k", k, MAX_K)):
-        if size > most:
-            return f"{name} is {size}, but should be at most {most}"
-    return device_refusal(gram.device)
+    return size_refusal(gram, k, MAX_EXPERTS, MAX_K) or device_refusal(gram.device)
 
 
 def _launch(kernel: Any, plan: Plan, problems: Problems, tensors: list[Tensor | None], *strides: int) -> None:
