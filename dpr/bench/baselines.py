@@ -26,7 +26,7 @@ def _conv1d(
             branches.append(F.conv1d(channels_first, weight, bias, padding=left, groups=len(weight)))
         else:
             branches.append(F.conv1d(F.pad(channels_first, (left, right)), weight, bias, groups=len(weight)))
-    return torch.cat(branches, 1).transpose(1, 2)
+    return (torch.cat(branches, 1) if len(branches) > 1 else branches[0]).transpose(1, 2)
 
 
 def _shifted_sums(

@@ -48,9 +48,8 @@ def _exact_chunk(arguments: dict[str, Any]) -> dict[str, Tensor]:
     arguments = {name: as_double(value) for name, value in arguments.items()} | {"backend": "reference"}
     k, counted = arguments.get("top_k"), torch.ones_like(arguments["x"][..., :1], dtype=torch.bool)
     if k and k < len(arguments["basis"]):
-        weights = (
-            fused_dpr(**arguments | {"top_k": None}, return_routing=True)[1].sort(descending=True).values
-        )
+        dense: dict[str, Any] = arguments | {"top_k": None, "return_routing": True}
+        weights = fused_dpr(**dense)[1].sort(descending=True).values
         counted = weights[..., k, None] <= _CLEAR_LEAD * weights[..., k - 1, None]
     return {"counted": counted} | results(lambda **call: fused_dpr(**call) * counted, arguments, None)
 
