@@ -34,13 +34,16 @@ def reorder_channels(backbone: nn.Module, positions: Sequence[int]) -> nn.Module
 
 def depends_on_channel_order(source: Source) -> bool:
     """Whether reordering a batch's channels does more than reorder its forecasts and features."""
-    inputs, targets = next(source.unread())
+    inputs, targets, series = next(source.unread())
+    if series is not None or targets.dim() == 2:
+        return False
     channels = targets.shape[2]
 
     def reordered(order: list[int]) -> list[Tensor]:
         def probe(x: Tensor) -> Tensor:
             if not (x.is_floating_point() and x.dim() == 3 and x.shape[2] == channels):
                 return x
+            x = x.nan_to_num()
             return (x + torch.rand_like(x) * (x.abs().mean().item() or 1))[..., order]  # x may be all zeros
 
         moved = dataclasses.replace(source, backbone=reorder_channels(source.backbone, order))

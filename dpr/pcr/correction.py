@@ -33,9 +33,9 @@ class Correction(nn.Module):
             self.register_buffer(name, tensors.get(name, torch.empty(0)))
 
     def mixture(self, features: Tensor, channels: Tensor | None = None) -> Tensor:
-        """The weights for these windows: [C, E], or [B, C, E] with a gate. A gate takes lone rows too."""
+        """The weights for these windows: [C, E], or [B, C, E] with a gate. `channels` numbers named rows."""
         if not self.gate_in.numel():
-            return self.weights
+            return self.weights if channels is None else self.weights[channels]
         hidden = F.linear(features, self.gate_in, self.gate_bias).relu()
         logits = F.linear(hidden, self.gate_out) + (
             self.offsets if channels is None else self.offsets[channels]

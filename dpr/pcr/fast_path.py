@@ -16,7 +16,7 @@ from dpr.models.dlinear import DecomposedLinear
 
 def applies_to(model: Any) -> bool:
     """Whether it is a built-in model, with no subclass, hook or adapter to change what its head means."""
-    if torch.compiler.is_compiling() or type(model) not in (DLinear, DPRNet, ITransformer, PatchTST):
+    if torch.compiler.is_dynamo_compiling() or type(model) not in (DLinear, DPRNet, ITransformer, PatchTST):
         return False
     head = model._modules["head"]
     hooked = model._forward_hooks or model._forward_pre_hooks or head._forward_pre_hooks

@@ -1,11 +1,12 @@
 """The two fits whose loss is not quadratic, so that they take Adam's steps: a gate, and the joint fit."""
 
+import contextlib
 import copy
 import math
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dpr.common.adam import adam
 from dpr.pcr.batches import Rows, Source
@@ -73,7 +74,8 @@ def _sample(training: Source, projection: Tensor) -> list[Tensor]:
         windows, channels, _ = rows.residual.shape
         scale = rows.residual.new_ones(windows, channels) if rows.scale is None else rows.scale
         observed = rows.masked(torch.ones_like(rows.residual, dtype=torch.bool))
-        numbers = torch.arange(channels, device=scale.device).expand(windows, -1)
+        numbers = torch.arange(channels, device=scale.device) if rows.series is None else rows.series
+        numbers = numbers.expand(windows, -1)
         return [
             t.flatten(0, 1) for t in (rows.features @ projection, scale, rows.residual, observed, numbers)
         ]
@@ -85,11 +87,29 @@ def _sample(training: Source, projection: Tensor) -> list[Tensor]:
 
 def train_jointly(training: Source, correction: Correction, optimiser: torch.optim.Optimizer) -> None:
     """One epoch on the squared error. The backbone stays in evaluation mode, as the experts know it."""
-    with torch.enable_grad():
+    with torch.enable_grad(), _differentiable_rnns(training.backbone):
         for rows in training:
-            (rows.masked(correction(rows.features, rows.scale)) - rows.residual).square().mean().backward()
+            if rows.quantiles is not None:
+                raise ValueError(
+                    "a joint fit trains on the squared error, which would spoil this model's quantiles"
+                )
+            change = rows.masked(correction(rows.features, rows.scale, rows.series))
+            (change - rows.residual).square().mean().backward()
             optimiser.step()
             optimiser.zero_grad()
+
+
+@contextlib.contextmanager
+def _differentiable_rnns(backbone: nn.Module) -> Iterator[None]:
+    """cuDNN has a backward pass only for an RNN in training mode, which without dropout computes the same."""
+    dropouts = {module: module.dropout for module in backbone.modules() if isinstance(module, nn.RNNBase)}
+    for rnn in dropouts:
+        rnn.training, rnn.dropout = True, 0.0
+    try:
+        yield
+    finally:
+        for rnn, dropout in dropouts.items():
+            rnn.training, rnn.dropout = False, dropout
 
 
 def enable_gradients(correction: Correction, bank: Bank) -> list[Tensor]:

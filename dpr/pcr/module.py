@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import itertools
 import json
-from collections import Counter
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
@@ -17,13 +17,15 @@ from dpr.common.deepcopy import copy_module
 from dpr.common.messages import argument
 from dpr.common.seeding import seeded
 from dpr.hosts.heads import Heads
-from dpr.hosts.tap import Tap
-from dpr.pcr import fast_path
+from dpr.pcr import fast_path, files, stand_in
 from dpr.pcr.batches import Batches, Source
 from dpr.pcr.channel_order import depends_on_channel_order, reorder_channels
 from dpr.pcr.correction import Correction
 from dpr.pcr.fitting import Fit, extend
+from dpr.pcr.precision import full_precision
 from dpr.pcr.routing import ROUTINGS, Bank, solve_weights
+from dpr.pcr.series import Series, channel_names, check_rows, positions_of, series_names
+from dpr.pcr.taps import ChronosTap, tap_for
 
 MOST_EXPERTS = 64  # the fit holds a matrix for each pair
 _UNSTATED = {"head": None, "layout": None, "normalises": None}
@@ -34,6 +36,7 @@ class PCR(nn.Module):
     """A frozen copy of `backbone`, plus a correction of each channel's forecast.
 
     It is called as the backbone is. Until it is fitted or loaded, it returns the backbone's forecast.
+    If its fit named each row's series, a call names them too, with `series=` or through `for_series`.
 
     Args:
         backbone: a trained forecaster. It is copied, so it and this module never affect each other.
@@ -48,6 +51,8 @@ class PCR(nn.Module):
         channels: the names of the channels that a call expects, in order.
         report: what `fit` returned.
     """
+
+    _series: list[str] | None = None  # what `for_series` was given
 
     def __init__(
         self,
@@ -86,7 +91,7 @@ class PCR(nn.Module):
             solve_weights(torch.eye(bank.experts, device="cpu")[None], torch.eye(1, experts, device="cpu"), k)
 
         self.backbone = copy_module(backbone).eval().requires_grad_(False)
-        self._tap = Tap(self.backbone, head, layout, normalises)
+        self._tap = tap_for(self.backbone, head, layout, normalises)
         tensors = itertools.chain(backbone.parameters(), backbone.buffers())
         like = next((t for t in tensors if t.is_floating_point()), torch.empty(0))
         self.correction = Correction(bank.k).to(like.device, torch.promote_types(like.dtype, torch.float32))
@@ -111,25 +116,50 @@ class PCR(nn.Module):
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         backbone = self.backbone
+        by_row = self.report.get("by_row")
+        series = kwargs.pop("series", None) if by_row or isinstance(self._tap, ChronosTap) else None
         if not self.channels:
             return backbone(*args, **kwargs)
-        if fast_path.applies_to(backbone) and self._place == _UNSTATED:
+        if not by_row and fast_path.applies_to(backbone) and self._place == _UNSTATED:
             head: Any = backbone.head
             forward = fast_path.forward_with_head(backbone, lambda z: self._corrected(head(z), z, None))
             return forward(*args, **kwargs)
         reading = self._tap.read(backbone, *args, **kwargs)
-        return reading.with_forecast(self._corrected(reading.forecast.mT, reading.features, reading.scale).mT)
+        channels = self._channels_of_rows(series, reading.forecast) if by_row else None
+        corrected = self._corrected(reading.forecast.mT, reading.features, reading.scale, channels)
+        return reading.with_forecast(corrected.mT)
 
-    def _corrected(self, forecast: Tensor, features: Tensor, scale: Tensor | None) -> Tensor:
+    def _channels_of_rows(self, series: Series | None, forecast: Tensor) -> Tensor:
+        """[B, 1], or [1, 1] if the rows are all of one series."""
+        rows, _, width = forecast.shape
+        names = self._series if series is None else series_names(series)
+        if names is None and len(self.channels) > 1:
+            raise ValueError(
+                f"this PCR has weights for {len(self.channels)} series, so say which one each row is: "
+                "pass series=names, or give a pipeline pcr.for_series(names)"
+            )
+        channels = positions_of(self.channels if names is None else names, self.channels, forecast.device)
+        if series is None and len(channels) > 1 and isinstance(self._tap, ChronosTap):
+            channels = self._tap.unrolled(self.backbone, channels, rows)
+        check_rows(len(channels), rows, width)
+        return channels[:, None]
+
+    def _corrected(
+        self, forecast: Tensor, features: Tensor, scale: Tensor | None, channels: Tensor | None = None
+    ) -> Tensor:
         """[B, C, H], plus the correction."""
-        if forecast.shape[1] != len(self.channels):
+        if channels is None and forecast.shape[1] != len(self.channels):
             raise ValueError(
                 f"the input has {forecast.shape[1]} channels, but this PCR has weights for "
                 f"{len(self.channels)}; use `select` for some of them, and `add_channels` for new ones"
             )
         correction = self.correction
+        if forecast.shape[2] != (horizon := correction.up.shape[2]):
+            raise ValueError(
+                f"the forecast has {forecast.shape[2]} steps, but this PCR was fitted for {horizon}"
+            )
         dtype = correction.alpha.dtype
-        change = correction(_cast(features, dtype), None if scale is None else _cast(scale, dtype))
+        change = correction(_cast(features, dtype), None if scale is None else _cast(scale, dtype), channels)
         return _cast(forecast + change, forecast.dtype)
 
     def fit(
@@ -150,8 +180,9 @@ class PCR(nn.Module):
         Args:
             training, validation: batches of (inputs, targets [B, H, C]) that can be gone through more than
                 once, or a function that returns them. Inputs are a tensor, a tuple of arguments or a dict
-                of keyword arguments. A target that is NaN is missing.
-            channels: the names of the C channels; by default "0", "1" and so on.
+                of keyword arguments. A target that is NaN is missing. For a univariate backbone, a batch may
+                be (inputs, targets [B, H], series), where `series` names each row's channel.
+            channels: the names of the channels; by default those of the series, or "0", "1" and so on.
             rounds: the strengths of ridge that are tried. Validation chooses the round and alpha.
             max_features: a wider head is cut to this many principal components; by default 256, or as few
                 as 128 to keep the moments within 512 MB.
@@ -162,7 +193,7 @@ class PCR(nn.Module):
         """
         check_counts(rounds=rounds, epochs=epochs, max_features=1 if max_features is None else max_features)
         check_range(0, learning_rate=learning_rate)
-        names = None if channels is None else _names(channels)
+        names = None if channels is None else channel_names(channels)
         sources = self._source("training", training, names), self._source("validation", validation, names)
         with self._fitting(seed):
             fit = Fit(*sources, self._bank, rounds, max_features)
@@ -170,7 +201,7 @@ class PCR(nn.Module):
                 fit.continue_jointly(epochs, learning_rate)
             self.report = fit.finish()
         self.backbone, self.correction = fit.backbone, fit.correction
-        self.channels = names or _names(range(len(fit.correction.weights)))
+        self.channels = sources[0].names or channel_names(range(len(fit.correction.weights)))
         return copy.deepcopy(self.report)
 
     def add_channels(self, training: Batches, channels: Iterable[str], *, seed: int = 0) -> Self:
@@ -179,7 +210,7 @@ class PCR(nn.Module):
         `channels` names the channels of these batches. Known ones may be among them, and keep their weights.
         """
         self._check_fitted()
-        names = _names(channels)
+        names = channel_names(channels)
         positions = {name: index for index, name in enumerate(dict.fromkeys(self.channels + names))}
         new = [index for index, name in enumerate(names) if positions[name] >= len(self.channels)]
         if not new:
@@ -187,7 +218,7 @@ class PCR(nn.Module):
         wider = reorder_channels(self.backbone, range(len(positions)))
         source = self._source("training", training, names)
         given = reorder_channels(wider, [positions[name] for name in names])
-        source = dataclasses.replace(source, backbone=given)
+        source = dataclasses.replace(source, backbone=given, by_row=bool(self.report.get("by_row")))
         with self._fitting(seed):
             by_position = self.report["by_position"] or depends_on_channel_order(source)
             if by_position and names != tuple(positions):
@@ -199,17 +230,58 @@ class PCR(nn.Module):
     def select(self, channels: Iterable[str]) -> Self:
         """Return a copy that is called on these channels, in this order."""
         self._check_fitted()
-        names, positions = _names(channels), {name: index for index, name in enumerate(self.channels)}
-        if unknown := [name for name in names if name not in positions]:
-            raise ValueError(f"there are no weights for channel {unknown[0]!r}; call `add_channels` first")
+        names = channel_names(channels)
+        rows = positions_of(names, self.channels, torch.device("cpu")).tolist()
         if self.report["by_position"] and names != self.channels:
             raise ValueError(f"{_BY_POSITION}; call it on all of `channels`, and select from the forecast")
-        chosen, rows = copy.deepcopy(self), [positions[name] for name in names]
+        chosen = copy.deepcopy(self)
         chosen.channels, chosen.correction.weights = names, self.correction.weights[rows]
         chosen.backbone = reorder_channels(chosen.backbone, rows)
         if self._bank.gated:
             chosen.correction.offsets = self.correction.offsets[rows]
         return chosen
+
+    def for_series(self, series: Series) -> Self:
+        """Return a view whose rows are these series, for a pipeline that cannot pass `series=` on."""
+        self._check_fitted()
+        if not self.report.get("by_row"):
+            raise ValueError(
+                "this PCR was fitted on batches that did not name their series, so it needs none"
+            )
+        view = copy.copy(self)
+        view._modules, view._series = dict(self._modules), series_names(series)
+        positions_of(view._series, self.channels, torch.device("cpu"))  # refuses an unknown name now
+        return view
+
+    def save_correction(self, path: str | os.PathLike[str]) -> None:
+        """Write all but the backbone, as one safetensors file."""
+        if self.report.get("joint"):
+            raise ValueError("the joint fit changed the backbone too, so save the whole `state_dict()`")
+        files.save_correction(self, path)
+
+    @classmethod
+    def load_correction(cls, backbone: nn.Module, path: str | os.PathLike[str]) -> Self:
+        """Return `backbone` with the correction that `save_correction` wrote for it."""
+        return files.load_correction(cls, backbone, path)
+
+    @classmethod
+    def from_pretrained(cls, model_class: type, folder: str | os.PathLike[str], **options: Any) -> Self:
+        """Load what `save_pretrained` wrote. `options` go to `model_class.from_pretrained`."""
+        return files.load_pretrained(cls, model_class, folder, options)
+
+    def __getattr__(self, name: str) -> Any:
+        """A library's model has attributes and methods that its pipelines need."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            backbone = vars(self).get("_modules", {}).get("backbone")
+            if name.startswith("_") or not stand_in.is_library_model(backbone):
+                raise
+        return getattr(stand_in.of(self), name)
+
+    def __repr__(self) -> str:
+        # neuralforecast names a forecast's column by the model's repr.
+        return repr(self.backbone) if hasattr(self, "alias") else super().__repr__()
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -236,15 +308,14 @@ class PCR(nn.Module):
 
     def _source(self, name: str, batches: Batches, names: tuple[str, ...] | None) -> Source:
         device = self.correction.alpha.device
-        return Source(name, batches, self.backbone, self._tap, device, len(names) if names else None)
+        return Source(name, batches, self.backbone, self._tap, device, len(names) if names else None, names)
 
     @contextlib.contextmanager
     def _fitting(self, seed: int) -> Iterator[None]:
         """Set the caller's modes and random state aside."""
         check_counts(0, seed=seed)
         device = self.correction.alpha.device
-        full_precision = torch.autocast(device.type, enabled=False)
-        with seeded(seed, device), full_precision, torch.inference_mode(False), torch.no_grad():
+        with seeded(seed, device), full_precision(device), torch.inference_mode(False), torch.no_grad():
             yield
 
     def _check_fitted(self) -> None:
@@ -254,17 +325,6 @@ class PCR(nn.Module):
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)  # even a `to` that does nothing shows in the latency
-
-
-def _names(channels: Iterable[object]) -> tuple[str, ...]:
-    if isinstance(channels, str):
-        raise TypeError(f"channels is {channels!r}, but should be a list of names")
-    names = tuple(map(str, channels))
-    if not names:
-        raise ValueError("channels is empty")
-    if len(set(names)) < len(names):
-        raise ValueError(f"channels has {Counter(names).most_common(1)[0][0]!r} more than once")
-    return names
 
 
 def _path(model: nn.Module, head: Any) -> Any:

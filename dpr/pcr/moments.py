@@ -65,7 +65,7 @@ def sum_moments(basis: Tensor, batches: Iterable[Rows]) -> Moments | None:
     batches = iter(batches)
     if (first := next(batches, None)) is None:
         return None
-    (_, channels, horizon), kept = first.residual.shape, basis.shape[1]
+    channels, horizon, kept = first.channels, first.residual.shape[2], basis.shape[1]
     second, cross = basis.new_zeros(channels, kept, kept), basis.new_zeros(channels, kept, horizon)
     counts = basis.new_zeros(channels, dtype=torch.float64)
     missed = basis.new_zeros(channels, horizon, dtype=torch.float64)
@@ -81,10 +81,17 @@ def sum_moments(basis: Tensor, batches: Iterable[Rows]) -> Moments | None:
 
     for rows in itertools.chain([first], batches):
         projected, present = rows.scaled(rows.features @ basis if turned else rows.features), rows.counts()
-        counts += present.sum(0)
+        counts += rows.by_channel(present.sum(0))
         if rows.observed is not None:
             projected = projected * present[..., None]
-            missed += (present[..., None] * ~rows.observed).sum(0)
+            missed += rows.by_channel((present[..., None] * ~rows.observed).sum(0))
+        if rows.series is not None:
+            for channel in rows.series.unique().tolist():
+                own = rows.series == channel
+                features = projected[0, own]
+                second[channel].addmm_(features.T, features)
+                cross[channel].addmm_(features.T, rows.residual[0, own])
+            continue
         for features, residual in zip(projected.split(size), rows.residual.split(size), strict=True):
             if filled + len(features) > size:
                 add_block()
@@ -109,7 +116,7 @@ def _on_basis(training: Source, max_features: int | None) -> tuple[Tensor, Itera
     first = next(batches)
     windows, channels, width = first.features.shape
     half = first.residual.shape[2] / 2
-    affordable = int(math.sqrt(_MOMENT_VALUES / channels + half**2) - half)  # C * D * (D + H) values
+    affordable = int(math.sqrt(_MOMENT_VALUES / first.channels + half**2) - half)  # C * D * (D + H) values
     kept = max_features or min(max(affordable, _LEAST_KEPT), _MOST_KEPT)
     if width <= kept:  # nothing is dropped, so any batch will do
         sample = first.features.flatten(0, 1)[:_SAMPLE_ROWS].double()

@@ -1,0 +1,42 @@
+"""Names of channels, and which of them each row of a univariate backbone's batch is."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Series = str | int | Iterable[Any]  # one name for all the rows, or a name for each
+
+
+def channel_names(channels: Iterable[object]) -> tuple[str, ...]:
+    if isinstance(channels, str):
+        raise TypeError(f"channels is {channels!r}, but should be a list of names")
+    names = tuple(map(str, channels))
+    if not names:
+        raise ValueError("channels is empty")
+    if len(set(names)) < len(names):
+        raise ValueError(f"channels has {Counter(names).most_common(1)[0][0]!r} more than once")
+    return names
+
+
+def series_names(series: Any) -> list[str]:
+    """A number is a name like any other, whether it comes in a list, an array or a tensor."""
+    series = series.tolist() if hasattr(series, "tolist") else series
+    lone = isinstance(series, str) or not isinstance(series, Iterable)
+    return [str(name.item() if isinstance(name, Tensor) else name) for name in ([series] if lone else series)]
+
+
+def positions_of(names: Sequence[str], channels: Sequence[str], device: torch.device) -> Tensor:
+    positions = {name: index for index, name in enumerate(channels)}
+    if unknown := [name for name in names if name not in positions]:
+        raise ValueError(f"there are no weights for channel {unknown[0]!r}; call `add_channels` first")
+    return torch.tensor([positions[name] for name in names], dtype=torch.long, device=device)
+
+
+def check_rows(names: int, rows: int, channels: int) -> None:
+    if channels != 1:
+        raise ValueError(f"series are for a backbone that forecasts one channel, but this one has {channels}")
+    if names not in (1, rows):
+        raise ValueError(f"the batch has {rows} rows, but {names} series are named; name one, or one a row")

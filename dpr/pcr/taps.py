@@ -1,0 +1,152 @@
+"""How PCR reads a backbone: its forecast, its head's features and its scale, and any quantiles."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dpr.hosts import model_output
+from dpr.hosts.heads import Heads
+from dpr.hosts.paths import attribute_at, unwrap
+from dpr.hosts.scales import Deviation
+from dpr.hosts.tap import Reading, Tap
+
+
+class QuantileReading(NamedTuple):
+    """A `Reading` whose forecast is the median. A new forecast moves every quantile with it."""
+
+    forecast: Tensor
+    features: Tensor
+    scale: Tensor | None
+    with_forecast: Callable[[Tensor], Any]
+    quantiles: Tensor  # [B, Q, H, C]
+    levels: list[float]
+
+
+class GapTap(Tap):
+    """Reads a model that maps [B, L, C] to [B, H, C], and that may take NaN for a missing input."""
+
+    def __init__(self, model: nn.Module, head: Heads | None, layout: str | None, normalises: bool | None):
+        super().__init__(model, head, layout, normalises)
+        if self._scale == Deviation(1e-5):
+            self._scale = ObservedDeviation(1e-5)
+        if any(_key_of(module) in _PRETRAINED for module in model.modules()):
+            self._key = "prediction"  # the user's module around it returns what it likes
+
+    def read(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Reading:
+        reading = super().read(model, *args, **kwargs)
+        if self._heads and "C" in self._layout.axes:
+            return reading
+        features = reading.features  # which hold the window itself, gaps and all
+        return reading._replace(features=features.where(~features.isnan(), 0))
+
+
+class ObservedDeviation(Deviation):
+    """The deviation of the values that are there."""
+
+    def __call__(self, model: nn.Module, window: Tensor, output: Any) -> Tensor:
+        window = window.to(torch.promote_types(window.dtype, torch.float32))
+        observed = ~window.isnan()
+        count = observed.sum(1, keepdim=True).clamp(min=1)
+        centred = (window - window.where(observed, 0).sum(1, keepdim=True) / count).where(observed, 0)
+        return (centred.square().sum(1) / count[:, 0] + self.eps).sqrt()
+
+
+class _PretrainedTap(Tap):
+    """Reads one family of pretrained models, bare or inside peft's wrapper."""
+
+    HEAD: str
+    KEY: str
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model, pretrained_model(model).get_submodule(self.HEAD), "B C ... d", True)
+        self._key = self.KEY
+
+
+class ChronosTap(_PretrainedTap):
+    """Chronos-Bolt and Chronos-2 map rows [B, L] to quantiles [B, Q, H]. A row is read as one channel."""
+
+    HEAD, KEY = "output_patch_embedding", "quantile_preds"
+
+    def read(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        output, quantiles, (hidden,) = self._run(unwrap(model)[1], args, kwargs)
+        chronos = pretrained_model(model)
+        config, context = chronos.chronos_config, args[0] if args else kwargs["context"]
+        _, (_, scale) = chronos.instance_norm(context[:, -config.context_length :])
+        quantiles = quantiles[..., None]
+        median = quantiles[:, config.quantiles.index(0.5)]
+
+        def with_forecast(forecast: Tensor) -> Any:
+            return model_output.with_tensor(output, self.KEY, _shifted(quantiles, median, forecast)[..., 0])
+
+        features = hidden.flatten(1)[:, None]
+        return QuantileReading(median, features, scale, with_forecast, quantiles, config.quantiles)
+
+    def unrolled(self, model: nn.Module, channels: Tensor, rows: int) -> Tensor:
+        """Past the model's horizon, the pipeline forecasts each series again from each of its quantiles."""
+        paths = len(pretrained_model(model).chronos_config.quantiles)
+        return channels.repeat_interleave(paths) if rows == paths * len(channels) else channels
+
+
+class MixerTap(_PretrainedTap):
+    """PatchTSMixer and TTM report their scale, may forecast only some channels, and TTM may add quantiles."""
+
+    HEAD, KEY = "head", "prediction_outputs"
+
+    def read(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        output, forecast, (hidden,) = self._run(unwrap(model)[1], args, kwargs)
+        mixer = pretrained_model(model)
+        if output.scale is None:
+            raise ValueError("PCR needs the scale that this model's output leaves out: set light_mode=False")
+        if (chosen := mixer.head.prediction_channel_indices) is not None:
+            hidden = hidden[:, chosen]
+        features, scale, quantiles = hidden.flatten(2), output.scale[:, 0], output.get("quantile_outputs")
+
+        def with_forecast(new: Tensor) -> Any:
+            result = model_output.with_tensor(output, self.KEY, new)
+            if quantiles is None:
+                return result
+            return model_output.with_tensor(result, "quantile_outputs", _shifted(quantiles, forecast, new))
+
+        if quantiles is None:
+            return Reading(forecast, features, scale, with_forecast)
+        levels = sorted(mixer.config.quantile_levels)
+        return QuantileReading(forecast, features, scale, with_forecast, quantiles, levels)
+
+
+_PRETRAINED: dict[tuple[str, str] | None, type[_PretrainedTap]] = {
+    ("chronos", "ChronosBoltModelForForecasting"): ChronosTap,
+    ("chronos", "Chronos2Model"): ChronosTap,
+    ("transformers", "PatchTSMixerForPrediction"): MixerTap,
+    ("tsfm_public", "TinyTimeMixerForPrediction"): MixerTap,
+}
+
+
+def tap_for(model: nn.Module, head: Heads | None, layout: str | None, normalises: bool | None) -> Tap:
+    kind = _PRETRAINED.get(_key_of(pretrained_model(model)))
+    if kind is None:
+        return GapTap(model, head, layout, normalises)
+    if (head, layout, normalises) != (None, None, None):
+        name = type(pretrained_model(model)).__name__
+        raise ValueError(f"PCR knows the head and the scale of {name}: leave out head, layout and normalises")
+    return kind(model)
+
+
+def pretrained_model(model: nn.Module) -> Any:
+    """The model inside any wrappers of PyTorch's or peft's."""
+    model = unwrap(model)[1]
+    return attribute_at(model, "get_base_model")() if hasattr(type(model), "get_base_model") else model
+
+
+def class_keys(module: nn.Module) -> list[tuple[str, str]]:
+    """The library and the name of each of its classes."""
+    return [(cls.__module__.partition(".")[0], cls.__name__) for cls in type(module).__mro__]
+
+
+def _key_of(module: nn.Module) -> tuple[str, str] | None:
+    return next((key for key in class_keys(module) if key in _PRETRAINED), None)
+
+
+def _shifted(quantiles: Tensor, median: Tensor, forecast: Tensor) -> Tensor:
+    return quantiles + (forecast - median)[:, None]

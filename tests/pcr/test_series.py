@@ -1,0 +1,95 @@
+"""A univariate backbone, whose rows the caller names."""
+
+import numpy as np
+import pytest
+import torch
+
+from dpr import PCR
+from dpr.pcr import ROUTINGS
+from tests.pcr.problems import fitted, planted, silent_backbone
+
+NAMES = list("abcdef")
+
+
+def as_rows(batches, shuffle=True, names=NAMES):
+    """The same windows, a series at a time or in any order."""
+    x, y = (torch.cat(parts).permute(2, 0, 1).flatten(0, 1) for parts in zip(*batches, strict=True))
+    series = np.repeat(names, len(x) // len(names))
+    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
+    parts = (order if shuffle else order.sort().values).split(250)
+    return [(x[rows, :, None], y[rows], series[rows.numpy()]) for rows in parts]
+
+
+def by_row(shuffle=True, fit=(), **options):
+    pcr = PCR(silent_backbone(), **{"experts": 3, "rank": 2} | options)
+    pcr.fit(as_rows(planted(), shuffle), as_rows(planted(seed=1), shuffle), rounds=2, **dict(fit))
+    return pcr
+
+
+def mse(pcr, batches):
+    return torch.cat([pcr(x, series=series)[..., 0] - y for x, y, series in batches]).square().mean().item()
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_named_rows_give_the_fit_that_whole_windows_give(shuffle):
+    whole, pcr = fitted(), by_row(shuffle)
+    assert sorted(pcr.channels) == NAMES
+    x = planted(seed=2)[0][0]
+    rows = pcr(x.mT.flatten(0, 1)[..., None], series=NAMES * len(x))
+    torch.testing.assert_close(rows.view(len(x), 6, -1).mT, whole(x), atol=0.03, rtol=0)
+    if not shuffle:  # each series is halved in time, though the batches hold one series after another
+        assert pcr.report["held_out_mse"] == pytest.approx(whole.report["held_out_mse"], rel=0.02)
+
+
+@pytest.mark.parametrize("routing", ROUTINGS)
+def test_the_report_is_true_for_every_routing(routing):
+    pcr = by_row(routing=routing, fit={"channels": [*NAMES, "unseen"], "joint": True, "epochs": 1})
+    assert mse(pcr, as_rows(planted(seed=1))) == pytest.approx(pcr.report["validation_mse"], rel=1e-3)
+    assert pcr.report["validation_mse"] < pcr.report["frozen_validation_mse"]
+    assert pcr.weights.isfinite().all()
+
+
+def test_every_way_to_name_rows_agrees():
+    batches = [(x, y, torch.from_numpy(ids)) for x, y, ids in as_rows(planted(), names=range(1001, 1007))]
+    pcr, x = PCR(silent_backbone(), experts=2, rank=2), batches[0][0][:2]
+    pcr.fit(batches, batches, rounds=1)
+    expected = pcr(x, series=["1002", "1002"])
+    for series in ("1002", 1002, [1002], torch.tensor([1002, 1002]), list(torch.tensor([1002, 1002]))):
+        assert torch.equal(pcr(x, series=series), expected)
+        assert torch.equal(pcr.for_series(series)(x), expected)
+    assert torch.equal(pcr.select([1002])(x), expected)
+    assert not torch.allclose(pcr(x, series=1001), expected)
+
+
+def test_a_new_series_gets_weights():
+    pcr, newcomers = by_row(), as_rows(planted(channels=2, seed=3), names=["x", "y"])
+    assert mse(pcr.add_channels(newcomers, ["y", "x"]), newcomers) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("series", "cause"),
+    [
+        (None, "say which one each row is"),
+        ("z", "no weights for channel 'z'"),
+        (NAMES, "4 rows, but 6 series"),
+    ],
+)
+def test_a_call_that_does_not_name_its_rows_is_refused(series, cause):
+    with pytest.raises(ValueError, match=cause):
+        by_row()(torch.zeros(4, 12, 1), series=series)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"validation": as_rows(planted(), names=list("abcdez"))}, "series 'z', which is not a channel"),
+        ({"validation": [batch[:2] for batch in as_rows(planted())]}, "every batch or none"),
+        ({"training": [(x, y, "a") for x, y in planted()]}, "forecasts one channel, but this one has 6"),
+        ({"training": [(x, y, s[:3]) for x, y, s in as_rows(planted())]}, "250 rows, but 3 series"),
+    ],
+)
+def test_bad_names_in_a_fit_are_refused(change, cause):
+    with pytest.raises(ValueError, match=cause):
+        PCR(silent_backbone()).fit(
+            **{"training": as_rows(planted()), "validation": as_rows(planted())} | change
+        )
