@@ -17,7 +17,7 @@ from dpr_kernels.dispatch.torch_compat import tf32_allowed
 
 PLAIN_TYPES = {Tensor, torch.nn.Parameter, NoneType}
 _MAX_PLANS = 4096  # a few KB each
-_describe = attrgetter("shape", "dtype", "device", "requires_grad")
+_describe = attrgetter("shape", "dtype", "requires_grad", "is_cpu")
 
 plan_cache: dict[Hashable, Any] = {}
 
@@ -39,10 +39,10 @@ def describe(tensors: Sequence[Any]) -> tuple | None:
         return (
             kinds,
             torch.is_grad_enabled(),
-            # These choose among GPU kernels, each of which has its own self-check.
-            given[0].is_cpu or (tf32_allowed(), *[t.data_ptr() % 16 == 0 for t in given]),
+            # TF32 and alignment choose among GPU kernels, each of which has its own self-check.
+            given[0].is_cpu or (tf32_allowed(), *[(t.device, t.data_ptr() % 16 == 0) for t in given]),
             *map(_describe, given),
-            *map(Tensor.stride, given),
+            all(map(Tensor.is_contiguous, given)) or tuple(map(Tensor.stride, given)),
             *map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, given)),
         )
     except (RuntimeError, IndexError):  # a sparse or nested tensor, or none at all: the checks say so

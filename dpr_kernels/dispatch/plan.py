@@ -1,6 +1,5 @@
 """The choice of a call's route and back end, for either pass of either op."""
 
-import enum
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,15 +12,14 @@ from dpr_kernels.dispatch.op import Op, Tensors
 from dpr_kernels.dispatch.tensor_checks import check_storages, with_memory
 from dpr_kernels.dispatch.torch_compat import allows_fast_path, has_storage, needs_reference
 
-
-class Route(enum.Enum):
-    REFERENCE = enum.auto()  # plain PyTorch
-    DISPATCHER = enum.auto()  # a kernel, through `torch.ops`, where compilers, modes and subclasses see it
-    FAST_PATH = enum.auto()  # a kernel, called directly
+# The routes. Not an Enum, whose members are slow to look up.
+REFERENCE = "reference"  # plain PyTorch
+DISPATCHER = "dispatcher"  # a kernel, through `torch.ops`, where compilers, modes and subclasses see it
+FAST_PATH = "fast path"  # a kernel, called directly
 
 
 class Plan(NamedTuple):
-    route: Route
+    route: str
     backend: str
     kernels: Any  # the back end's module; None for the reference
     checked: Any  # what `Op.check` found
@@ -41,7 +39,7 @@ def _only_the_reference_can(inputs: Tensors, extras: Tensors) -> bool:
     return bool(extras) and (torch.is_grad_enabled() or not all(t is None or has_storage(t) for t in extras))
 
 
-def _choose(op: Op, inputs: Tensors, options: Any, backend: str, extras: Tensors, route: Route) -> Plan:
+def _choose(op: Op, inputs: Tensors, options: Any, backend: str, extras: Tensors, route: str) -> Plan:
     checked = op.check(inputs, options, extras)
     if backend != "auto" and backend not in BACKENDS:
         raise ValueError(f"backend is {backend!r}, but should be 'auto' or one of {BACKENDS}")
@@ -56,39 +54,44 @@ def _choose(op: Op, inputs: Tensors, options: Any, backend: str, extras: Tensors
         check = self_check.for_call(op, checked, inputs, options, extras)
         backend, warning = first_able(op.package, inputs[0], checked.sizes, check)
     if backend == "reference":
-        return Plan(Route.REFERENCE, backend, None, checked, is_recorded(inputs), warning)
+        return Plan(REFERENCE, backend, None, checked, is_recorded(inputs), warning)
     return Plan(route, backend, load(op.package, backend), checked, is_recorded(inputs), warning)
 
 
-def _admit(op: Op, inputs: Tensors, options: Any, backend: str, extras: Tensors, route: Route) -> Plan:
+def _admit(op: Op, inputs: Tensors, options: Any, backend: str, extras: Tensors, route: str) -> Plan:
     checked = op.check(inputs, options, extras)
     require(op.package, backend, inputs[0], checked.sizes, op.reference_only(inputs))
     return Plan(route, backend, load(op.package, backend), checked, is_recorded((*inputs, *extras)))
 
 
-def _plan(
-    make: Callable[..., Plan], op: Op, inputs: Tensors, options: Any, backend: str, extras: Tensors
+def plan_call(
+    op: Op,
+    inputs: Tensors,
+    options: Any,
+    backend: str,
+    extras: Tensors = (),
+    eager: bool = False,
+    make: Callable[..., Plan] = _choose,
 ) -> Plan:
-    tensors, key = (*inputs, *extras), None
-    if allows_fast_path() and (described := fast_path.describe(tensors)):
+    """Check a call, which is a backward pass if it has `extras`, and say how it is to run.
+
+    `eager` says that the caller has just found the fast path allowed.
+    """
+    tensors, key = (*inputs, *extras) if extras else inputs, None
+    if (eager or allows_fast_path()) and (described := fast_path.describe(tensors)):
         key = make, op, op.plan_key(options), backend, described
         try:
             if plan := fast_path.plan_cache.get(key):
                 return plan
         except TypeError:  # a list for an option, which the checks refuse by name
             key = None
-    plan = make(op, inputs, options, backend, extras, Route.FAST_PATH if key else Route.DISPATCHER)
+    plan = make(op, inputs, options, backend, extras, FAST_PATH if key else DISPATCHER)
     check_storages(op.names(inputs, options), with_memory(tensors))
     if key and not self_check.must_wait(inputs[0].device):
         fast_path.remember(key, plan)
     return plan
 
 
-def plan_call(op: Op, inputs: Tensors, options: Any, backend: str, extras: Tensors = ()) -> Plan:
-    """Check a call, which is a backward pass if it has `extras`, and say how it is to run."""
-    return _plan(_choose, op, inputs, options, backend, extras)
-
-
 def plan_launch(op: Op, inputs: Tensors, options: Any, backend: str, extras: Tensors = ()) -> Plan:
     """Check a call that has come through the dispatcher, for the kernels that it names."""
-    return _plan(_admit, op, inputs, options, backend, extras)
+    return plan_call(op, inputs, options, backend, extras, make=_admit)

@@ -8,12 +8,14 @@ from torch import Tensor
 
 from dpr_kernels.dispatch.availability import warn_once
 from dpr_kernels.dispatch.op import Op, Tensors
-from dpr_kernels.dispatch.plan import Plan, Route, plan_call
-from dpr_kernels.dispatch.torch_compat import fast_apply, needs_reference, without_modes
+from dpr_kernels.dispatch.plan import DISPATCHER, FAST_PATH, REFERENCE, Plan, plan_call
+from dpr_kernels.dispatch.torch_compat import allows_fast_path, fast_apply, needs_reference, without_modes
 
 
 def call(op: Op, inputs: Tensors, options: Any, backend: str) -> Sequence[Tensor]:
     """The way in for a public function."""
+    if allows_fast_path():
+        return run(op, inputs, options, backend, True)
     if torch.compiler.is_dynamo_compiling() and not needs_reference(inputs):
         # Dynamo records one node, and never has to trace back-end probes or the autograd Function.
         from dpr_kernels.dispatch.compile_tag import TAG
@@ -22,15 +24,15 @@ def call(op: Op, inputs: Tensors, options: Any, backend: str) -> Sequence[Tensor
     return without_modes(run, op, inputs, options, backend)
 
 
-def run(op: Op, inputs: Tensors, options: Any, backend: str) -> Sequence[Tensor]:
-    plan = plan_call(op, inputs, options, backend)
+def run(op: Op, inputs: Tensors, options: Any, backend: str, eager: bool = False) -> Sequence[Tensor]:
+    plan = plan_call(op, inputs, options, backend, (), eager)
     if plan.warning:
         _warn(op, plan)
-    if plan.route is Route.REFERENCE:
+    if plan.route is REFERENCE:
         return op.reference(inputs, options)
     if not plan.recorded:
         return _forward(op, plan, inputs, options, False)
-    apply = fast_apply(op.function) if plan.route is Route.FAST_PATH else op.function.apply
+    apply = fast_apply(op.function) if plan.route is FAST_PATH else op.function.apply
     return apply((op, plan, options, backend), *inputs)
 
 
@@ -45,7 +47,7 @@ def _through_dispatcher(op: Op, step: str, inputs: Tensors, options: Any, *rest:
 
 
 def _forward(op: Op, plan: Plan, inputs: Tensors, options: Any, save: bool) -> list[Tensor]:
-    if plan.route is Route.FAST_PATH:
+    if plan.route is FAST_PATH:
         return op.forward(plan.kernels, plan.checked, inputs, options, save)
     return _through_dispatcher(op, "forward", inputs, options, plan.backend, save)
 
@@ -89,16 +91,16 @@ class KernelFunction(torch.autograd.Function):
         extras = (saved, *incoming, *[None] * (op.max_outputs - len(incoming)))
 
         if torch.compiler.is_dynamo_compiling():  # compiled autograd, which cannot trace a plan
-            route = Route.REFERENCE if torch.is_grad_enabled() else Route.DISPATCHER
+            route = REFERENCE if torch.is_grad_enabled() else DISPATCHER
         else:
             # Planned afresh: hooks and `.data` can put other tensors in the place of those saved.
             plan = plan_call(op, inputs, options, requested, extras)
             route, backend = plan.route, plan.backend
             if plan.warning:
                 _warn(op, plan)
-        if route is Route.FAST_PATH:
+        if route is FAST_PATH:
             return None, *op.backward(plan.kernels, plan.checked, inputs, options, extras, wanted)
-        if route is Route.REFERENCE:
+        if route is REFERENCE:
             gradients = iter(_differentiate_reference(op, inputs, options, extras, wanted))
         else:
             gradients = iter(_through_dispatcher(op, "backward", inputs, options, backend, *extras, wanted))

@@ -47,7 +47,8 @@ class DPROp(Op):
         return 1 + options.return_routing
 
     def plan_key(self, options: Options) -> Hashable:
-        return options, *map(type, options)  # or 1 would pass for True
+        # With the types, or 1 would pass for True.
+        return options, type(options.causal), type(options.top_k), type(options.return_routing)
 
     def check(self, inputs: Tensors, options: Options, extras: Tensors) -> launch.Checked:
         x, mask, *flat = inputs
