@@ -1,6 +1,6 @@
 """Find a model's prediction heads, from the registry or from what the caller says. Imports no host."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -39,8 +39,10 @@ def find_heads(model: nn.Module, head: Heads | None, layout: str | None) -> Site
     return site if layout is None else site._replace(layout=layout)
 
 
-def width_of(model: nn.Module, path: str) -> int | None:
+def width_of(model: nn.Module, path: str | Callable[[nn.Module], int]) -> int | None:
     """Read a known host's `width`, whose first name may be a pattern."""
+    if callable(path):
+        return path(model)
     first, _, rest = path.partition(".")
     return attribute_at(model, join(*matching_paths(model, first)[:1], rest) if "*" in first else path)
 

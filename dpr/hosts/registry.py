@@ -1,6 +1,7 @@
 """The known hosts, one a row. The layouts' letters are explained in `dpr.hosts.layout`."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from dpr.hosts.scales import Deviation, Reported, RevIN, Scale
 
@@ -14,7 +15,7 @@ class Host(NamedTuple):
     layout: str = ""  # of what enters the head
     kernel_sizes: tuple[int, ...] = ()
     scale: Scale | None = None  # what undoes the model's normalisation of its windows
-    width: str = ""  # where d is written, if it is not the head's `in_features`
+    width: str | Callable[[Any], int] = ""  # where d is written, if it is not the head's `in_features`
     last_only: bool = False  # of several heads, DPR precedes only the last
     per_channel_if: str = ""  # an option without which the head gets "B L d" instead
     extra_tokens: bool = False  # C goes on past the channels, with a token for each time feature
@@ -58,6 +59,11 @@ HOSTS = (
          RevIN("backbone.norm_layers.0"), per_channel_if="backbone.channel_independence"),
     Host("basicts", "TimesNetForForecasting", "projection", "B L d", _STEPS, RevIN("revin")),
 
+    Host("chronos", "Chronos2Model", "output_patch_embedding", "B L d", _POINT, None, "config.d_model",
+         forecast="quantile_preds"),
+    Host("chronos", "ChronosBoltModelForForecasting", "output_patch_embedding", "B L d", _POINT, None,
+         "config.d_model", forecast="quantile_preds"),
+
     Host("neuralforecast", "DLinear"),
     Host("neuralforecast", "Informer", "decoder.projection", "B L d", _STEPS),
     Host("neuralforecast", "iTransformer", "projector", "B C d", _POINT, Deviation(1e-5, "use_norm")),
@@ -71,7 +77,13 @@ HOSTS = (
     # Trained on the true future, which a look ahead would leak; `generate` shows the head only one step.
     Host("transformers", "InformerForPrediction", "model.decoder", "B L d", _STEPS, None, "config.d_model",
          autoregressive=True),
+    Host("transformers", "PatchTSMixerForPrediction", "head", "B C L d", _STEPS, Reported(), "config.d_model",
+         forecast="prediction_outputs"),
     Host("transformers", "PatchTSTForPrediction", "head", "B C L d", _POINT, Reported(), "config.d_model",
+         forecast="prediction_outputs"),
+
+    Host("tsfm_public", "TinyTimeMixerForPrediction", "head", "B C L d", _STEPS, Reported(),
+         lambda ttm: ttm.config.decoder_d_model if ttm.use_decoder else ttm.config.d_model,
          forecast="prediction_outputs"),
 )
 # fmt: on

@@ -28,6 +28,7 @@ VARIANTS = [
     ("neuralforecast-SOFTS", {"use_norm": False}),
     ("neuralforecast-TimeMixer", {"channel_independence": 0}),
     ("transformers-PatchTST", {"scaling": "mean", "pooling_type": None}),
+    ("tsfm-TinyTimeMixer", {"use_decoder": False, "d_model": D}),
 ]
 
 
@@ -118,7 +119,7 @@ def test_dlinear_takes_no_adapter_and_its_features_are_its_window(host):
     assert reading.scale is None
 
 
-@each([case for case in ADAPTED if case[0] != "transformers-Informer"])
+@each([case for case in ADAPTED if not case[0].startswith(("transformers-Informer", "chronos"))])
 def test_the_tap_reads_the_forecast_and_the_real_scale(host, options):
     case = build(host, **options)
     model, args, kwargs = case

@@ -32,7 +32,8 @@ class Case(NamedTuple):
         output = (self.model if model is None else model)(*self.args, **self.kwargs)
         if isinstance(output, torch.Tensor):
             return output
-        return output["prediction_outputs"] if "prediction_outputs" in output else output["params"][1]
+        key = next((key for key in ("prediction_outputs", "quantile_preds") if key in output), None)
+        return output[key] if key else output["params"][1]
 
 
 def library(name):
@@ -120,6 +121,10 @@ def transformers(name, **options):
         small |= {"num_input_channels": C, "patch_length": 8, "patch_stride": 4, "num_hidden_layers": 1}
         small |= {"num_attention_heads": 2, "ffn_dim": 6}
         inputs = {"past_values": window()}
+    elif name == "PatchTSMixer":
+        small |= {"num_input_channels": C, "patch_length": 8, "patch_stride": 4, "num_layers": 1}
+        small |= {"init_std": 0.3}
+        inputs = {"past_values": window()}
     else:
         small |= {"context_length": L - 1, "lags_sequence": [1], "input_size": C, "num_time_features": 1}
         small |= {
@@ -137,6 +142,30 @@ def transformers(name, **options):
         }
     config = getattr(package, f"{name}Config")(**small | options)
     return Case(getattr(package, f"{name}ForPrediction")(config), (), inputs)
+
+
+def chronos(name, **options):
+    patches = {"context_length": L, "input_patch_size": 4, "input_patch_stride": 4, "use_reg_token": True}
+    patches |= {"quantiles": [0.1, 0.3, 0.5, 0.7, 0.9]}
+    small = {"d_model": D, "d_kv": 4, "d_ff": 6, "num_layers": 2, "num_heads": 2, "initializer_factor": 1.0}
+    if name == "Bolt":
+        small |= {"num_decoder_layers": 1, "decoder_start_token_id": 0}
+        small |= {"chronos_config": patches | {"prediction_length": H}}
+        config = library("transformers").T5Config(**small | options)
+        model = library("chronos.chronos_bolt").ChronosBoltModelForForecasting(config)
+    else:
+        small |= {"chronos_config": patches | {"output_patch_size": 4, "max_output_patches": 3}}
+        config = library("chronos.chronos2.config").Chronos2CoreConfig(**small | options)
+        model = library("chronos").Chronos2Model(config)
+    return Case(model, (window().mT.flatten(0, 1),), {} if name == "Bolt" else {"num_output_patches": 3})
+
+
+def tsfm(name, **options):
+    package = library("tsfm_public.models.tinytimemixer")
+    small = {"context_length": L, "prediction_length": H, "num_input_channels": C, "num_layers": 1}
+    small |= {"d_model": 6, "decoder_d_model": D, "decoder_num_layers": 1}
+    model = getattr(package, f"{name}ForPrediction")(getattr(package, f"{name}Config")(**small | options))
+    return Case(model, (), {"past_values": window()})
 
 
 def build(host, **options):
@@ -177,6 +206,8 @@ PLACES = {
     "basicts-PatchTST": (["forecasting_head"], flattened, POINT),
     "basicts-TimeMixer": (["projection"], as_it_is, STEPS),
     "basicts-TimesNet": (["projection"], as_it_is, STEPS),
+    "chronos-2": (["output_patch_embedding"], as_it_is, POINT),
+    "chronos-Bolt": (["output_patch_embedding"], as_it_is, POINT),
     "neuralforecast-Informer": (["decoder.projection"], as_it_is, STEPS),
     "neuralforecast-iTransformer": (["projector"], as_it_is, POINT),
     "neuralforecast-PatchTST": (["model.head"], transposed, POINT),
@@ -184,7 +215,9 @@ PLACES = {
     "neuralforecast-TimeMixer": (["projection_layer"], as_it_is, STEPS),
     "neuralforecast-TimesNet": (["projection"], as_it_is, STEPS),
     "transformers-Informer": (["parameter_projection"], as_it_is, STEPS),
+    "transformers-PatchTSMixer": (["head.base_forecast_block"], flattened, STEPS),
     "transformers-PatchTST": (["head"], as_it_is, POINT),
+    "tsfm-TinyTimeMixer": (["head.base_forecast_block"], flattened, STEPS),
 }
 LINEAR = ["built_in-DLinear", "tslib-DLinear", "basicts-DLinear", "neuralforecast-DLinear"]
 
