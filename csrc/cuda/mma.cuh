@@ -23,6 +23,11 @@ struct FragB {
 
 struct FragC {
   float value[4];
+
+  DPR_DEVICE void operator+=(const FragC& other) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) value[i] += other.value[i];
+  }
 };
 
 // Operand types, beside Half and BFloat.
@@ -85,18 +90,22 @@ DPR_DEVICE void mma(Tf32, FragC& c, const FragA& a, const FragB& b) {
   c = mma_by_shuffles(c, a, b);
 }
 
-DPR_DEVICE void mma(Tf32x3, FragC& c, const FragA& a, const FragB& b) {
+// For a few steps only: tensor cores truncate their sums, and over a long product that bias would pass 1e-5.
+DPR_DEVICE void mma_split(FragC& c, const FragA& a, const FragB& b) {
   if (!has_ampere_mma()) return mma(Tf32{}, c, a, b);
   auto high = [](uint32_t word) { return word & 0xffffe000u; };
   auto low = [=](uint32_t word) {
     return __float_as_uint(__uint_as_float(word) - __uint_as_float(high(word)));
   };
-  FragC step{};  // tensor cores truncate their sums, and over a long product that bias would pass 1e-5
-  mma_tf32(step.value, map_words(a, low).word, map_words(b, high).word);
-  mma_tf32(step.value, map_words(a, high).word, map_words(b, low).word);
-  mma_tf32(step.value, map_words(a, high).word, map_words(b, high).word);
-#pragma unroll
-  for (int i = 0; i < 4; ++i) c.value[i] += step.value[i];
+  mma_tf32(c.value, map_words(a, low).word, map_words(b, high).word);
+  mma_tf32(c.value, map_words(a, high).word, map_words(b, low).word);
+  mma_tf32(c.value, map_words(a, high).word, map_words(b, high).word);
+}
+
+DPR_DEVICE void mma(Tf32x3, FragC& c, const FragA& a, const FragB& b) {
+  FragC step{};
+  mma_split(step, a, b);
+  c += step;
 }
 
 DPR_DEVICE void mma(Half, FragC& c, const FragA& a, const FragB& b) {
@@ -136,6 +145,10 @@ struct Pair {
 
   static DPR_DEVICE Pair of(const FragC& c, int half) { return of(c.value[2 * half], c.value[2 * half + 1]); }
 
+  // As the operands of a float product, whose depth is 8.
+  DPR_DEVICE FragA above(Pair lower) const { return {{word[0], lower.word[0], word[1], lower.word[1]}}; }
+  DPR_DEVICE FragB right() const { return {{word[0], word[1]}}; }
+
   DPR_DEVICE Pair transposed() const {
     if constexpr (kWords == 1) {
       return {{transpose_matrix(word[0])}};
@@ -149,22 +162,21 @@ struct Pair {
   }
 };
 
-// c += [upper; lower] @ b.T, of depth 8, for float operands.
-template <class Operand>
-DPR_DEVICE void mma(FragC& c, Pair<Operand> upper, Pair<Operand> lower, Pair<Operand> b) {
-  mma(Operand{}, c, {{upper.word[0], lower.word[0], upper.word[1], lower.word[1]}}, {{b.word[0], b.word[1]}});
-}
-
-// The same of depth 16, for any operands.
+// c += [upper; lower] @ b.T, of depth 16.
 template <class Operand>
 DPR_DEVICE void mma(FragC& c, const Pair<Operand> (&upper)[2], const Pair<Operand> (&lower)[2],
                     const Pair<Operand> (&b)[2]) {
   if constexpr (Pair<Operand>::kWords == 1) {
     const FragA a{{upper[0].word[0], lower[0].word[0], upper[1].word[0], lower[1].word[0]}};
     mma(Operand{}, c, a, {{b[0].word[0], b[1].word[0]}});
+  } else if constexpr (std::is_same_v<Operand, Tf32>) {
+    mma(Tf32{}, c, upper[0].above(lower[0]), b[0].right());
+    mma(Tf32{}, c, upper[1].above(lower[1]), b[1].right());
   } else {
-    mma(c, upper[0], lower[0], b[0]);
-    mma(c, upper[1], lower[1], b[1]);
+    FragC steps{};
+    mma_split(steps, upper[0].above(lower[0]), b[0].right());
+    mma_split(steps, upper[1].above(lower[1]), b[1].right());
+    c += steps;
   }
 }
 

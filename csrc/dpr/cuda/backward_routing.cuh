@@ -69,8 +69,7 @@ struct TokenSums {
         Element sum = sums[(2 * f + j / 2) * 32];
         FragC step{};  // added on the CUDA cores, which do not truncate
         mma(step, columns[j], columns[j + 1], weights.transposed[f]);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) sum.value[i] += step.value[i];
+        sum += step;
         sums[(2 * f + j / 2) * 32] = sum;
       }
     });

@@ -139,9 +139,9 @@ DPR_DEVICE Slice from_patterns(const PerPattern& weights, PatternMatrix matrix, 
   using Floats = Pair<AtLeastTf32<Operand>>;
   Slice out{};
   matrix.for_operands<AtLeastTf32<Operand>>(left, [&](int f, int j, const auto& b) {
-    const Floats upper = Floats::of(weights.frag[f], 0), lower = Floats::of(weights.frag[f], 1);
-    mma(out.frag[j], upper, lower, b[0]);
-    mma(out.frag[j + 1], upper, lower, b[1]);
+    const FragA a = Floats::of(weights.frag[f], 0).above(Floats::of(weights.frag[f], 1));
+    mma(AtLeastTf32<Operand>{}, out.frag[j], a, b[0].right());
+    mma(AtLeastTf32<Operand>{}, out.frag[j + 1], a, b[1].right());
   });
   return out;
 }
