@@ -122,8 +122,8 @@ def test_instructions_a_token(need, module, read):
     need("90" in module.architectures.split(), "the module was not built for sm_90")
     counts = cuda_kernels.counts(read(90).listing)
     # A count under the lower bound has lost a loop.
-    assert 200 < counts["CUDA forward"] <= 245
-    assert 150 < counts["CUDA routing"] <= 215
+    assert 200 < counts["CUDA forward"] <= 243
+    assert 150 < counts["CUDA routing"] <= 205
 
 
 def test_resources(binary):
