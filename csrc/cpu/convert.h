@@ -151,8 +151,16 @@ DPR_INLINE void fetch_later_row(const T* row, const View& view) {
     __builtin_prefetch(reinterpret_cast<const void*>(later + at));
 }
 
+// As one long row where neither side has anything between its rows.
+DPR_INLINE View flattened(const View& view, Index pitch) {
+  const bool dense =
+      view.column_step == 1 && view.row_step == pitch && view.columns == pitch && pitch % kLanes == 0;
+  return dense ? View{view.array, view.offset, 1, view.rows * pitch, 0} : view;
+}
+
 // Fills rows `pitch` apart, with zeros up to a whole vector. An absent array reads as zeros.
-inline void read(const View& from, float* to, Index pitch) {
+inline void read(const View& view, float* to, Index pitch) {
+  const View from = flattened(view, pitch);
   if (!from.array.data) {
     for (Index r = 0; r < from.rows; ++r) zero(to + r * pitch, whole_vectors(from.columns));
     return;
@@ -181,7 +189,8 @@ inline void read(const View& from, float* to, Index pitch) {
 }
 
 // The reverse of `read`. An absent array is skipped.
-inline void write(const float* from, Index pitch, const View& to) {
+inline void write(const float* from, Index pitch, const View& view) {
+  const View to = flattened(view, pitch);
   if (!to.array.data) return;
   with_type(to.array.data, to.array.dtype, [from, pitch, to](auto* data) {
     for (Index r = 0; r < to.rows; ++r) {

@@ -11,13 +11,21 @@ namespace dpr::DPR_ISA {
 constexpr int kDots = 4;  // rows of B in a register tile
 typedef float Dots __attribute__((vector_size(4 * kDots), aligned(4)));
 
-template <int Run>
-DPR_INLINE Vec add_runs(Vec a, Vec b) {
-  return Interleave<Run, false>::of(a, b) + Interleave<Run, true>::of(a, b);
+// In each four lanes, the even (or odd) ones of a and then of b. On x86 that is one instruction.
+template <bool Odd>
+struct Alternate {
+  static constexpr int source(int lane) {
+    return (lane & 2 ? kLanes : 0) + (lane & ~3) + (lane & 1) * 2 + Odd;
+  }
+};
+
+DPR_INLINE Vec add_pairs(Vec a, Vec b) {
+  constexpr auto kEach = std::make_integer_sequence<int, kLanes>{};
+  return shuffle<Alternate<false>>(a, b, kEach) + shuffle<Alternate<true>>(a, b, kEach);
 }
 
 DPR_INLINE Dots sum_each(const Vec (&sums)[kDots]) {
-  const Vec mixed = add_runs<2>(add_runs<1>(sums[0], sums[1]), add_runs<1>(sums[2], sums[3]));
+  const Vec mixed = add_pairs(add_pairs(sums[0], sums[1]), add_pairs(sums[2], sums[3]));
   Dots total{mixed[0], mixed[1], mixed[2], mixed[3]};
   DPR_UNROLL for (int i = kDots; i < kLanes; i += kDots) {
     total += Dots{mixed[i], mixed[i + 1], mixed[i + 2], mixed[i + 3]};

@@ -27,6 +27,11 @@ class Arena {
     return start;
   }
 
+  template <class T>
+  T* take(Index count) {
+    return reinterpret_cast<T*>(take(ceil_div<Index>(count * sizeof(T), sizeof(float))));
+  }
+
   // For buffers that are also walked as one.
   void leave_no_gaps() { gap_ = 0; }
 
@@ -41,9 +46,6 @@ class Arena {
 struct Span {
   uintptr_t start;
   Index bytes;
-
-  DPR_INLINE uintptr_t last() const { return start + bytes - 1; }
-  DPR_INLINE Span piece(Index i, Index pieces) const { return {start + bytes * i / pieces, bytes / pieces}; }
 };
 
 // A large output is usually fresh from the OS, and faulting it in 4 KB at a time can take as long as the
@@ -67,29 +69,49 @@ inline void map_pages(Span output) {
   }
 }
 
-// A large product leaves the memory system idle, so on each step it fetches a little of two spans in turn.
+// Fetches a little further on each step.
+struct Stream {
+  uintptr_t at;
+  Index stride;
+
+  DPR_INLINE void step() {
+    __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
+    at += stride;
+  }
+};
+
+// A large product leaves the memory system idle, so its inner loops share out fetching what is needed later.
 class Prefetcher {
  public:
-  Prefetcher(Span first, Span second, Index steps)
-      : now_(first.bytes ? first.last() : (second.bytes ? second.last() : uintptr_t(this))),
-        next_(second.bytes ? second.last() : now_),
-        stride_(min_of<Index>(64, ceil_div(2 * max_of(first.bytes, second.bytes), steps))) {}
+  static constexpr int kSpans = 4;
 
-  // Downwards: the stride is rounded up, and the pages after a span may not be mapped yet.
-  DPR_INLINE void step() {
-    __builtin_prefetch(reinterpret_cast<const void*>(now_), 0, 2);
-    const uintptr_t later = now_ - stride_;
-    now_ = next_;
-    next_ = later;
+  Prefetcher(const Span (&spans)[kSpans], Index steps) {
+    Index bytes = 0;
+    for (int i = 0; i < kSpans; ++i) bytes += (left_[i] = spans[i]).bytes;
+    stride_ =
+        min_of<Index>(64, ceil_div(bytes + bytes / 8, steps));  // to spare, as each span ends in mid-loop
+  }
+
+  // It never leaves its span, as the pages beyond may not be mapped yet.
+  DPR_INLINE Stream take(Index steps) {
+    while (now_ < kSpans && left_[now_].bytes < steps) ++now_;
+    if (now_ == kSpans) return {uintptr_t(this), 0};
+    Span& span = left_[now_];
+    Stream stream{span.start, stride_};
+    if (span.bytes < steps * stride_) stream.stride = span.bytes / steps;
+    span = {span.start + steps * stream.stride, span.bytes - steps * stream.stride};
+    return stream;
   }
 
  private:
-  uintptr_t now_, next_;
+  Span left_[kSpans];
   Index stride_;
+  int now_ = 0;
 };
 
 struct NoPrefetch {
-  DPR_INLINE void step() {}
+  DPR_INLINE NoPrefetch take(Index) const { return {}; }
+  DPR_INLINE void step() const {}
 };
 
 }  // namespace dpr::DPR_ISA

@@ -9,6 +9,10 @@
 #include "dpr/binding.h"
 #include "ridge/binding.h"
 
+#ifndef _OPENMP
+#include "cpu/pool.h"
+#endif
+
 namespace py = pybind11;
 using namespace dpr;
 

@@ -27,6 +27,8 @@ inline Shape shape(const py::tuple& t) {
   for (int i = 0; i < s.branches; ++i) s.width[i] = narrow(integer(widths, i));
   s.causal = integer(t, 6);
   s.dtype = DType(integer(t, 7));
+  s.top_k = narrow(integer(t, 8));
+  s.history = integer(t, 9);
   return s;
 }
 
@@ -48,28 +50,30 @@ inline Params params(const py::list& words, int branches) {
   return p;
 }
 
-// (shape, params, x, y, routing, preact)
+// (shape, params, x, mask, y, routing, preact)
 inline Forward forward(const py::tuple& t) {
   const Shape s = shape(t[0]);
   return {s,
           params(t[1], s.branches),
           strided(t[2]),
-          pointer(integer(t, 3)),
-          pointer<float>(integer(t, 4)),
-          pointer<float>(integer(t, 5))};
+          pointer(integer(t, 4)),
+          pointer<float>(integer(t, 5)),
+          pointer<float>(integer(t, 6)),
+          pointer<uint8_t>(integer(t, 3))};
 }
 
-// (shape, params, x, preact, dy, drouting, dx, grads)
+// (shape, params, x, mask, preact, dy, drouting, dx, grads)
 inline Backward backward(const py::tuple& t) {
   const Shape s = shape(t[0]);
   return {s,
           params(t[1], s.branches),
           strided(t[2]),
-          pointer<float>(integer(t, 3)),
-          strided(t[4]),
-          pointer<float>(integer(t, 5)),
-          pointer(integer(t, 6)),
-          params(t[7], s.branches)};
+          pointer<float>(integer(t, 4)),
+          strided(t[5]),
+          pointer<float>(integer(t, 6)),
+          pointer(integer(t, 7)),
+          params(t[8], s.branches),
+          pointer<uint8_t>(integer(t, 3))};
 }
 
 }  // namespace dpr::binding

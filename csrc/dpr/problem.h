@@ -22,7 +22,9 @@ struct Shape {
   int branches;       // n
   int width[kMaxBranches];
   bool causal;
-  DType dtype;  // of x, y, dy and dx
+  DType dtype;      // of x, y, dy and dx
+  int top_k;        // how many patterns a token keeps; 0 for all
+  int64_t history;  // rows of x before each sequence's L, which only the convolutions read; causal forward
 
   DPR_INLINE int64_t tokens() const { return sequences * length; }
   // How many earlier positions a branch sees. Even widths lean right, as "same" padding does.
@@ -51,8 +53,9 @@ struct Forward {
   Params params;
   Strided x;
   void* y;
-  float* routing;  // or null
-  float* preact;   // or null
+  float* routing;       // or null
+  float* preact;        // or null
+  const uint8_t* mask;  // [N, history + L], 0 for padding; or null
 };
 
 struct Backward {
@@ -64,6 +67,7 @@ struct Backward {
   const float* drouting;  // or null
   void* dx;               // or null
   Params grads;
+  const uint8_t* mask;  // as in Forward
 };
 
 }  // namespace dpr

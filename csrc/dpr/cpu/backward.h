@@ -10,14 +10,38 @@
 // its own tokens to the parameter gradients. No tile waits for another.
 #pragma once
 
+#include "cpu/dots.h"
 #include "dpr/cpu/folding.h"
+#include "dpr/cpu/input.h"
 #include "dpr/cpu/routing.h"
 #include "dpr/cpu/sums.h"
 
 namespace dpr::DPR_ISA {
 
-// Rows of dW at a time, so that their columns of dh stay in L2.
-constexpr Index kGradientRows = 192;
+// Rows of dm at a time, so that they stay in L1 for the basis's gradient.
+constexpr Index kModulationRows = 24;
+
+// products[t][k] += dm[t] . basis[k] for a group of patterns, out of the `patterns` that remain. The first
+// group forms dm = x * dy on the way.
+template <bool FormsDm>
+[[gnu::noinline]] void dot_patterns(Index tokens, Index width, RowList x, RowList dy, float* dm,
+                                    RowMajor<> basis, Index patterns, Panels products) {
+  constexpr int kSets = kPatternGroup / kDots;
+  const float* rows[kPatternGroup];
+  DPR_UNROLL for (Index k = 0; k < kPatternGroup; ++k) rows[k] = basis.row(min_of(k, patterns - 1));
+  for (Index t = 0; t < tokens; ++t, dm += kBlockPitch) {
+    const float *x_row = x.row(t), *dy_row = dy.row(t);
+    Vec sums[kSets][kDots] = {};
+    for (Index c = 0; c < width; c += kLanes) {
+      const Vec term = FormsDm ? load(x_row + c) * load(dy_row + c) : load(dm + c);
+      if (FormsDm) store(dm + c, term);
+      DPR_UNROLL for (int k = 0; k < kPatternGroup; ++k) sums[k / kDots][k % kDots] +=
+          term * load(rows[k] + c);
+    }
+    DPR_UNROLL for (int i = 0; i < kSets; ++i) reinterpret_cast<Dots*>(products.at(t, 0))[i] +=
+        sum_each(sums[i]);
+  }
+}
 
 class BackwardWorker {
  public:
@@ -25,82 +49,111 @@ class BackwardWorker {
       : plan_(plan),
         x_(plan, arena),
         dy_(plan, arena),
+        padding_(plan, arena),
         slots_(plan, arena),
         routing_(plan, arena),
         dh_(arena.take(routing_.context_size(plan))),
         dpatterns_(arena.take(routing_.pattern_pitch * routing_.token_pitch)),
         drouting_(arena.take(plan.patterns * routing_.token_pitch)),
         radial_(arena.take(routing_.token_pitch)),
-        block_(arena.take((plan.max_seen() + 1) * kBlockPitch)),
-        dz_(arena.take(plan.max_slots() * kBlockPitch)),
-        dx_(arena.take(plan.tile_tokens * kBlockPitch)),
+        block_(arena.take(plan.max_seen() * kBlockPitch)),
+        x_band_(take_band(arena, plan.max_slots(), plan.band_width())),
+        z_(take_band(arena, plan.tile_tokens, plan.band_width())),
+        dz_(take_band(arena, plan.max_slots(), plan.band_width())),
+        dx_(take_band(arena, plan.tile_tokens, plan.band_width())),
         weights_(arena.take(plan.sliced ? plan.context * kBlockPitch : 0)) {}
 
-  void run(const Backward& call, const Weights& w, const Sums& sums, int part) const {
+  void run(const Backward& call, const Weights& w, const Sums& sums, int part) {
     const Params& grads = call.grads;
     bool wants_dh = call.dx || grads.proj_weight.data || grads.proj_bias.data;
     for (int i = 0; i < plan_.branches; ++i) wants_dh |= Sums::wants_convolution(grads, i);
     const Range blocks = plan_.blocks_of(part);
     routing_.clear_context(plan_);
+    x_.open(call.x, {call.mask});
+    dy_.open(call.dy, {call.mask});
 
     for_each_tile(plan_, part, [&](const Tile& tile, bool new_gaps) {
       if (new_gaps) {
-        x_.clear_gaps(tile);
-        tile.clear_gaps(dz_);
+        tile.clear_gaps(dz_, plan_.band_width());
         slots_.fill(tile);
       }
-      const Index seen = tile.seen.size(), context = plan_.context;
-      read({floats(call.preact), tile.seen.begin * context, seen, context, context}, routing_.context,
-           routing_.context_pitch);
-      routing_.route<Pass::backward>(plan_, w, seen, dh_);
+      x_.list(tile, new_gaps);
+      dy_.list(tile, new_gaps);
+      padding_.find(tile, {call.mask});
+      recompute_routing(tile, w, call.preact);
 
       through_modulation(tile, blocks, w, sums, call);
       through_softmax(tile, w, sums, call.drouting);
       if (grads.centroids.data) {
         const Index first = tile.first_own_row();
         multiply_add(
-            plan_.patterns, context, tile.own.size(), {dpatterns_ + first, routing_.token_pitch, 1},
+            plan_.patterns, plan_.context, tile.own.size(),
+            RowMajor<>{dpatterns_ + first, routing_.token_pitch},
             Panels::row_major(routing_.context + first * routing_.context_pitch, routing_.context_pitch),
             Panels::row_major(sums.centroids, routing_.context_pitch));
       }
       if (!wants_dh) return;
       through_activation(tile, w, sums);
-      map_pages(own_rows(tile, call.dx));
-      for (Index b = blocks.begin; b < blocks.end; ++b) through_block(tile, b, w, sums, call);
+      Prefetcher ahead = prefetch_next(tile, call, part);
+      for (Index b = blocks.begin; b < blocks.end; ++b) {
+        const Output dx(plan_, tile, b, call.dx, block_);
+        for_each_piece(plan_.block(b), plan_.band(), [&](Range band) {
+          through_band(tile, band, w, sums, call, dx.from(band.begin), ahead);
+        });
+        dx.flush();
+        if (call.dx) padding_.pass_through(tile.own, plan_.block(b), call.dy, call.dx);
+      }
     });
     if (plan_.folds() && Sums::wants_projection(plan_, grads)) unfold(plan_, w, sums);
   }
 
  private:
-  // Nothing in a sliced call, whose parts share each row.
-  Span own_rows(const Tile& tile, void* dx) const {
-    return token_span(plan_, plan_.sliced ? nullptr : dx, tile.own);
+  // A padded token gets no routing, and so no gradient passes through it.
+  void recompute_routing(const Tile& tile, const Weights& w, const float* preact) const {
+    const Index seen = tile.seen.size(), context = plan_.context;
+    read({floats(preact), tile.seen.begin * context, seen, context, context}, routing_.context,
+         routing_.context_pitch);
+    padding_.clear(tile.seen, routing_.context, routing_.context_pitch, context, 1);
+    routing_.route(plan_, w, seen, dh_);
+    padding_.clear(tile.seen, routing_.weights, 1, plan_.patterns, routing_.token_pitch);
   }
 
-  // Stages x and dy, and leaves dm @ basis.T in dpatterns_. The part's own blocks go last, and so stay
-  // staged.
+  Prefetcher prefetch_next(const Tile& tile, const Backward& call, int part) const {
+    const Range next = tokens_after(plan_, tile, part);
+    const Span dx = token_span(plan_, call.dx, next);
+    map_pages(dx);
+    const Index products = plan_.products() * (1 + Sums::wants_projection(plan_, call.grads));
+    return {{dx, preact_span(plan_, call.preact, next), input_span(plan_, call.x, next),
+             input_span(plan_, call.dy, next)},
+            products * prefetch_steps(tile.own.size(), plan_.channels, plan_.context)};
+  }
+
+  // Leaves dm @ basis.T in dpatterns_. The part's own blocks go last, and so stay copied.
   void through_modulation(const Tile& tile, Range own, const Weights& w, const Sums& sums,
                           const Backward& call) const {
     const Index seen = tile.seen.size(), first = tile.first_own_row();
-    const Index* offsets = slots_.from(0);
     const Panels products = routing_.clear_by_token(seen);
-    float* dm = block_;
     for (Index n = 0; n < plan_.blocks(); ++n) {
-      const Index b = (own.end + n) % plan_.blocks(), width = plan_.block_width(b);
-      x_.fill(plan_, tile, call.x, {b, b + 1});
-      dy_.fill(plan_, tile, call.dy, {b, b + 1});
-      const float *x_block = x_.block(b), *dy_block = dy_.block(b);
-      for (Index t = 0; t < seen; ++t) {
-        const float *x = x_block + offsets[t], *dy = dy_block + offsets[t];
-        for (Index c = 0; c < width; c += kLanes) store(dm + t * kBlockPitch + c, load(x + c) * load(dy + c));
-      }
-      multiply_add(seen, plan_.patterns, width, {dm, kBlockPitch, 1}, w.basis_transposed.from(b * kBlock, 0),
-                   products);
-      if (call.grads.basis.data && own.holds(b)) {
-        multiply_add(
-            plan_.patterns, width, tile.own.size(), {routing_.weights + first, routing_.token_pitch, 1},
-            Panels::row_major(dm + first * kBlockPitch, kBlockPitch), sums.basis.from(0, b * kBlock));
-      }
+      const Index b = (own.end + n) % plan_.blocks();
+      x_.copy(tile, b);
+      dy_.copy(tile, b);
+      const Range block = plan_.block(b);
+      for_each_piece({0, seen}, kModulationRows, [&](Range rows) {
+        const RowList x = x_.tokens(block.begin).from(rows.begin),
+                      dy = dy_.tokens(block.begin).from(rows.begin);
+        for (Index k = 0; k < plan_.patterns; k += kPatternGroup) {
+          const RowMajor<> basis{w.basis + k * w.channel_pitch + block.begin, w.channel_pitch};
+          const Panels to = Panels::row_major(products.at(rows.begin, k), products.row_step);
+          const auto dot = k ? dot_patterns<false> : dot_patterns<true>;
+          dot(rows.size(), block.size(), x, dy, block_, basis, plan_.patterns - k, to);
+        }
+        const Range mine{max_of(rows.begin, first), min_of(rows.end, first + tile.own.size())};
+        if (!call.grads.basis.data || !own.holds(b) || mine.size() < 1) return;
+        multiply_add(plan_.patterns, block.size(), mine.size(),
+                     RowMajor<>{routing_.weights + mine.begin, routing_.token_pitch},
+                     Panels::row_major(block_ + (mine.begin - rows.begin) * kBlockPitch, kBlockPitch),
+                     sums.basis.from(0, block.begin));
+      });
     }
     routing_.transpose_by_token(seen, dpatterns_);
   }
@@ -110,6 +163,7 @@ class BackwardWorker {
     const Index seen = tile.seen.size(), patterns = plan_.patterns, pitch = routing_.token_pitch;
     const int first = int(tile.first_own_row()), last = first + int(tile.own.size()) - 1;
     read({floats(drouting), tile.seen.begin * patterns, patterns, seen, 1, patterns}, drouting_, pitch);
+    padding_.clear(tile.seen, drouting_, 1, patterns, pitch);
     Vec dtau{}, dgamma{};
     for (Index t = 0; t < seen; t += kLanes) {
       const Index end = t + patterns * pitch;
@@ -142,105 +196,112 @@ class BackwardWorker {
     const Index pitch = routing_.context_pitch;
     const float *context = routing_.context, *scales = routing_.scales, *radial = radial_;
     float* dh = dh_;
-    gemm(tile.seen.size(), plan_.context, plan_.patterns, {dpatterns_, 1, routing_.token_pitch},
-         Panels::row_major(w.centroids, pitch), [=](Index t, Index j, Vec toward_centroids) DPR_LAMBDA {
-           const Vec unit = load(context + t * pitch + j) * scales[t];
-           store(dh + t * pitch + j, (toward_centroids - unit * radial[t]) * load(dh + t * pitch + j));
-         });
+    auto sink = [=](Index t, Index column) DPR_LAMBDA {
+      return [c = context + t * pitch + column, to = dh + t * pitch + column, scale = scales[t],
+              along = radial[t]](Index j, Vec toward_centroids) DPR_LAMBDA {
+        store(to + j, (toward_centroids - load(c + j) * scale * along) * load(to + j));
+      };
+    };
+    gemm(tile.seen.size(), plan_.context, plan_.patterns, ColumnMajor{dpatterns_, routing_.token_pitch},
+         Panels::row_major(w.centroids, pitch), sink);
     const float one = 1.0f;
-    multiply_add(1, plan_.context, tile.own.size(), {&one, 0, 0},
+    multiply_add(1, plan_.context, tile.own.size(), ColumnMajor{&one, 0},
                  Panels::row_major(dh + tile.first_own_row() * pitch, pitch),
                  Panels::row_major(sums.proj_bias, 0));
   }
 
-  void through_block(const Tile& tile, Index b, const Weights& w, const Sums& sums,
-                     const Backward& call) const {
+  // From dh to everything that belongs to some channels.
+  void through_band(const Tile& tile, Range band, const Weights& w, const Sums& sums, const Backward& call,
+                    Panels dx, Prefetcher& ahead) const {
     const Index own = tile.own.size(), first = tile.first_own_row();
-    const Span next_x = next_span(plan_, tile, call.x), next_dy = next_span(plan_, tile, call.dy);
-    const Span dx = own_rows(tile, call.dx);
-    if (call.dx)
-      routing_.modulate(plan_, w, b, first, own, dy_.block(b), slots_.from(first), dx_, kBlockPitch);
-    for (int i = 0; i < plan_.products(); ++i) {
-      const Index n = b * plan_.products() + i, products = plan_.blocks() * plan_.products();
-      if (Sums::wants_projection(plan_, call.grads)) {
-        to_projection(tile, i, b, w, sums, call, next_x.piece(n, products), next_dy.piece(n, products));
-      }
-      through_convolution(tile, i, b, w, sums, call, dx.piece(n, products));
-    }
-    const Index start = tile.own.begin * plan_.channels + b * kBlock;
-    write(dx_, kBlockPitch, {{call.dx, plan_.dtype}, start, own, plan_.block_width(b), plan_.channels});
-  }
-
-  // dW += dh.T @ z, fetching the two spans meanwhile.
-  void to_projection(const Tile& tile, int i, Index b, const Weights& w, const Sums& sums,
-                     const Backward& call, Span next_x, Span next_dy) const {
-    const Index own = tile.own.size(), pitch = routing_.context_pitch, width = plan_.block_width(b);
-    float* z = plan_.folds() ? x_.block(b) : block_;
-    if (!plan_.folds())
-      convolve<0>(tile, width, w.filter(plan_, i, b), x_.block(b), w.conv_bias[i] + b * kBlock, z);
-    const Index strips = ceil_div<Index>(plan_.context, kGradientRows);
-    for (Index n = 0; n < strips; ++n) {
-      const Index top = n * kGradientRows, rows = min_of(kGradientRows, plan_.context - top);
-      auto add_product_to = [&](Panels dw) {
-        multiply_add(rows, width, own, {dh_ + tile.first_own_row() * pitch + top, 1, pitch},
-                     Panels::row_major(z, kBlockPitch), dw,
-                     prefetch_during(rows, width, own, next_x.piece(n, strips), next_dy.piece(n, strips)));
-      };
-      if (plan_.sliced) {
-        zero(weights_, rows * kBlockPitch);
-        add_product_to(Panels::row_major(weights_, kBlockPitch));
-        write(weights_, kBlockPitch,
-              projection_view(plan_, call.grads.proj_weight, i, b).some_rows(top, rows));
-      } else {
-        add_product_to(sums.projection[i].from(top, b * kBlock));
-      }
-    }
-  }
-
-  // dz = dh @ W, and from it the convolution's gradients and its share of dx.
-  void through_convolution(const Tile& tile, int i, Index b, const Weights& w, const Sums& sums,
-                           const Backward& call, Span dx) const {
-    const Index seen = tile.seen.size(), width = plan_.block_width(b), channel = b * kBlock;
-    const Scalars dh{dh_, routing_.context_pitch, 1};
-    const Prefetcher ahead = prefetch_during(seen, width, plan_.context, dx);
+    const Targets targets{slots_.from(first), own, band.size()};
+    bool wants_x = call.grads.proj_weight.data;
+    for (int i = 0; i < plan_.branches; ++i) wants_x |= Sums::wants_convolution(call.grads, i);
+    if (wants_x) x_.gather(tile.slots(), band, x_band_);
     if (plan_.folds()) {
-      if (!call.dx) return;
-      return multiply_add(seen, width, plan_.context, dh, w.folded.from(0, channel),
-                          Panels::row_major(dx_, kBlockPitch), ahead);
+      if (wants_x) to_projection(tile, 0, band, x_band_, sums, call, ahead);
+      if (call.dx) folded_dx(own, band, w, dx, ahead);
+      return;
     }
-    const bool wants_taps = Sums::wants_convolution(call.grads, i);
-    if (!call.dx && !wants_taps) return;
-    if (plan_.sliced) read(projection_view(plan_, call.params.proj_weight, i, b), weights_, kBlockPitch);
-    const Panels projection =
-        plan_.sliced ? Panels::row_major(weights_, kBlockPitch) : w.projection[i].from(0, channel);
-    form_dz(seen, width, dh, projection, ahead);
-    if (wants_taps) {
-      correlate(tile, width, plan_.branch[i], x_.block(b), dz_, block_, sums.convolution[i] + channel,
-                w.channel_pitch);
+    for (int i = 0; i < plan_.branches; ++i) {
+      const Filter filter = w.filter(plan_, i, band.begin);
+      if (call.grads.proj_weight.data) {
+        convolve(targets, filter, x_band_, w.bias(i, band.begin), z_);
+        to_projection(tile, i, band, z_, sums, call, ahead);
+      }
+      const bool wants_taps = Sums::wants_convolution(call.grads, i);
+      if (!call.dx && !wants_taps) continue;
+      if (plan_.sliced) {
+        read(projection_view(plan_, call.params.proj_weight, i, band.begin / kBlock), weights_, kBlockPitch);
+      }
+      form_dz(tile.seen.size(), band.size(),
+              plan_.sliced ? Panels::row_major(weights_, kBlockPitch) : w.projection[i].from(0, band.begin),
+              ahead);
+      if (wants_taps) correlate(targets, filter, x_band_, dz_, sums.convolution[i] + band.begin);
+      if (call.dx) convolve(targets, filter.reversed(), dz_, i ? dx_ : x_.zeros(), dx_);
     }
-    if (call.dx) convolve<kBlockPitch>(tile, width, w.filter(plan_, i, b).reversed(), dz_, dx_, dx_);
+    if (!call.dx) return;
+    auto sink = [sum = dx_, dx](Index t, Index c) DPR_LAMBDA {
+      return [from = sum.at(t, c), to = dx.at(t, c)](Index j, Vec v)
+                 DPR_LAMBDA { store(to + j, v + load(from + j)); };
+    };
+    routing_.modulate(plan_, w, {first, first + own}, band, dy_.tokens(band.begin), sink);
   }
 
-  [[gnu::noinline]] void form_dz(Index seen, Index width, Scalars dh, Panels projection,
-                                 Prefetcher ahead) const {
-    gemm(
-        seen, width, plan_.context, dh, projection,
-        [to = dz_, offsets = slots_.from(0)](Index t, Index c, Vec dz)
-            DPR_LAMBDA { store(to + offsets[t] + c, dz); },
-        ahead);
+  // dW += dh.T @ z
+  void to_projection(const Tile& tile, int i, Range band, Panels z, const Sums& sums, const Backward& call,
+                     Prefetcher& ahead) const {
+    const Index pitch = routing_.context_pitch;
+    for_each_piece({0, plan_.context}, kGradientRows, [&](Range rows) {
+      const Panels dw = plan_.sliced ? Panels::row_major(weights_, kBlockPitch)
+                                     : sums.projection[i].from(rows.begin, band.begin);
+      if (plan_.sliced) zero(weights_, rows.size() * kBlockPitch);
+      multiply_add(rows.size(), band.size(), tile.own.size(),
+                   ColumnMajor{dh_ + tile.first_own_row() * pitch + rows.begin, pitch}, z, dw, ahead);
+      if (!plan_.sliced) return;
+      const View block = projection_view(plan_, call.grads.proj_weight, i, band.begin / kBlock);
+      write(weights_, kBlockPitch, block.some_rows(rows.begin, rows.size()));
+    });
+  }
+
+  // dz = dh @ W
+  [[gnu::noinline]] void form_dz(Index seen, Index width, Panels projection, Prefetcher& ahead) const {
+    auto sink = [dz = dz_, offsets = slots_.from(0)](Index t, Index c) DPR_LAMBDA {
+      return [to = dz.at(0, c) + offsets[t]](Index j, Vec v) DPR_LAMBDA { store(to + j, v); };
+    };
+    gemm(seen, width, plan_.context, RowMajor<>{dh_, routing_.context_pitch}, projection, sink, ahead);
+  }
+
+  // dx = the modulation of dy + dh @ F
+  [[gnu::noinline]] void folded_dx(Index tokens, Range band, const Weights& w, Panels dx,
+                                   Prefetcher& ahead) const {
+    const Index patterns = plan_.patterns, depth = plan_.context;
+    const ColumnMajor pi{routing_.weights, routing_.token_pitch};
+    const RowMajor<> dh{dh_, routing_.context_pitch};
+    const Panels basis = w.scaled_basis.from(0, band.begin), folded = w.folded.from(0, band.begin);
+    const RowList dy = dy_.tokens(band.begin);
+    for_each_register_tile(tokens, band.size(), [&](auto& tile) DPR_LAMBDA {
+      Routing::modulate_tile(tile, patterns, pi, basis, dy);
+      fetch_next_strip(tile, tokens, depth, folded);
+      tile.add_product(depth, dh, folded, ahead.take(depth));
+      tile.visit(storing_to(dx));
+    });
   }
 
   const Plan& plan_;
-  Staged x_, dy_;
+  Input x_, dy_;
+  Padding padding_;
   Slots slots_;
   Routing routing_;
   float* dh_;         // [token][context_pitch]
   float* dpatterns_;  // [pattern_pitch][token_pitch]
   float* drouting_;   // [K][token_pitch]
   float* radial_;     // [token]: the part of dc along c, which the normalisation takes out
-  float* block_;      // [token][kBlockPitch]: dm, later one branch's z, then its taps' gradient
-  float* dz_;         // [slot][kBlockPitch]
-  float* dx_;         // [own token][kBlockPitch]
+  float* block_;      // [token][kBlockPitch]: dm, later dx on its way to another dtype
+  Panels x_band_;     // [slot][band]
+  Panels z_;          // [own token][band]
+  Panels dz_;         // [slot][band]
+  Panels dx_;         // [own token][band]: what the convolutions add to dx
   float* weights_;    // [d_c][kBlockPitch]: in a sliced call, a block of W or of its gradient
 };
 

@@ -22,7 +22,8 @@ void fold(const Plan& plan, const Weights& w, int part) {
     for (int i = 0; i < plan.branches; ++i) {
       const Panels from = w.projection[i].from(0, left), to = w.folded.from(0, left);
       if (kForward) {
-        multiply_add(1, width, rows, {w.conv_bias[i], 0, 1}, from, Panels::row_major(w.proj_bias + left, 0));
+        multiply_add(1, width, rows, RowMajor<>{w.conv_bias[i], 0}, from,
+                     Panels::row_major(w.proj_bias + left, 0));
       }
       for (Index r = 0; r < rows; ++r) {
         for (Index c = 0; c < width; c += kLanes) {

@@ -1,9 +1,10 @@
 // The forward pass. A tile of tokens goes through convolutions, projection, routing and modulation while
-// it is in cache, so x is read from memory once and z never exists beyond one block of channels.
+// it is in cache, so x is read from memory once and z never exists beyond one band of channels.
 #pragma once
 
 #include "cpu/dots.h"
 #include "dpr/cpu/folding.h"
+#include "dpr/cpu/input.h"
 #include "dpr/cpu/routing.h"
 
 namespace dpr::DPR_ISA {
@@ -14,37 +15,45 @@ class ForwardWorker {
   ForwardWorker(const Plan& plan, Arena& arena)
       : plan_(plan),
         x_(plan, arena),
+        padding_(plan, arena),
         slots_(plan, arena),
         routing_(plan, arena),
+        x_band_(take_band(arena, plan.folds() ? 0 : plan.max_slots(), plan.band_width())),
         block_(arena.take(plan.tile_tokens * kBlockPitch)),
+        slopes_(plan.top_k ? arena.take(routing_.context_size(plan)) : nullptr),
         partial_h_(arena.take(plan.sliced ? plan.tokens() * plan.context_pitch() : 0)) {}
 
-  void run(const Forward& call, const Weights& w, int part) const {
+  void run(const Forward& call, const Weights& w, int part) {
+    x_.open(call.x, {call.mask});
     for_each_tile(plan_, part, [&](const Tile& tile, bool new_gaps) {
-      stage(call, tile, new_gaps, part);
-      const Span y = token_span(plan_, call.y, tile.own);
+      stage(tile, new_gaps, part);
+      const Span y = token_span(plan_, call.y, tile.own), preact = preact_span(plan_, call.preact, tile.own);
       map_pages(y);
-      project(tile, w, y, next_span(plan_, tile, call.x));
+      map_pages(preact);
+      const Index steps = prefetch_steps(tile.own.size(), plan_.context, plan_.products() * plan_.channels);
+      project(tile, w, {{y, preact, input_span(plan_, call.x, tokens_after(plan_, tile, part))}, steps});
       finish(call, tile, w, part);
     });
   }
 
-  void project_slice(const Forward& call, const Weights& w, int part) const {
+  void project_slice(const Forward& call, const Weights& w, int part) {
     const Tile tile(plan_, plan_.tokens_of(part));
-    stage(call, tile, true, part);
+    x_.open(call.x, {call.mask});
+    stage(tile, true, part);
     zero(partial_h_, plan_.tokens() * routing_.context_pitch);
     const Range blocks = plan_.blocks_of(part);
     for (int i = 0; i < plan_.branches; ++i) {
       for (Index b = blocks.begin; b < blocks.end; ++b) {
-        add_dots(plan_.tokens(), convolved(tile, w, i, b), kBlockPitch,
+        gather(tile, plan_.block(b));
+        add_dots(plan_.tokens(), convolved(tile, w, i, plan_.block(b)), kBlockPitch,
                  projection_view(plan_, call.params.proj_weight, i, b), partial_h_, routing_.context_pitch);
       }
     }
   }
 
   // Every part adds up h and routes it, which is quicker than another wait.
-  void finish_slice(const Forward& call, const Weights& w, const PerPart<ForwardWorker>& all,
-                    int part) const {
+  void finish_slice(const Forward& call, const Weights& w, const PerPart<ForwardWorker>& all, int part) {
+    x_.open(call.x, {call.mask});
     start_from_bias(plan_.tokens(), w);
     for (int other = 0; other < plan_.parts; ++other) {
       add(routing_.context, all[other].partial_h_, plan_.tokens() * routing_.context_pitch);
@@ -53,75 +62,93 @@ class ForwardWorker {
   }
 
  private:
-  void stage(const Forward& call, const Tile& tile, bool new_gaps, int part) const {
-    if (new_gaps) {
-      x_.clear_gaps(tile);
-      slots_.fill(tile);
-    }
-    x_.fill(plan_, tile, call.x, plan_.blocks_of(part));
+  void stage(const Tile& tile, bool new_gaps, int part) const {
+    if (new_gaps) slots_.fill(tile);
+    x_.list(tile, new_gaps);
+    const Range blocks = plan_.blocks_of(part);
+    for (Index b = blocks.begin; b < blocks.end; ++b) x_.copy(tile, b);
   }
 
   void start_from_bias(Index tokens, const Weights& w) const {
-    read({floats(w.proj_bias), 0, tokens, whole_vectors(plan_.context), 0}, routing_.context,
-         routing_.context_pitch);
+    const Index pitch = routing_.context_pitch;
+    for (Index j = 0; j < plan_.context; j += kLanes) {
+      const Vec bias = load(w.proj_bias + j);
+      float* column = routing_.context + j;
+      for (Index t = 0; t < tokens; ++t) store(column + t * pitch, bias);
+    }
   }
 
-  const float* convolved(const Tile& tile, const Weights& w, int i, Index b) const {
-    convolve<0>(tile, plan_.block_width(b), w.filter(plan_, i, b), x_.block(b), w.conv_bias[i] + b * kBlock,
-                block_);
+  // Copies already suit the convolutions.
+  void gather(const Tile& tile, Range band) const {
+    if (x_.is_in_place()) x_.gather(tile.slots(), band, x_band_);
+  }
+
+  const float* convolved(const Tile& tile, const Weights& w, int i, Range band) const {
+    const Targets targets{slots_.from(tile.first_own_row()), tile.own.size(), band.size()};
+    const Filter filter = w.filter(plan_, i, band.begin);
+    const Panels bias = w.bias(i, band.begin), z = Panels::row_major(block_, kBlockPitch);
+    if (x_.is_in_place()) {
+      convolve(targets, filter, x_band_, bias, z);
+    } else {
+      convolve<kBlockPitch>(targets, filter, x_.copies(band.begin), bias, z);
+    }
     return block_;
   }
 
-  void project(const Tile& tile, const Weights& w, Span y, Span next_x) const {
-    const Index tokens = tile.own.size(), products = plan_.blocks() * plan_.products();
+  void project(const Tile& tile, const Weights& w, Prefetcher ahead) const {
+    const Index tokens = tile.own.size(), context = plan_.context;
     const Panels h = Panels::row_major(routing_.context, routing_.context_pitch);
     start_from_bias(tokens, w);
-    for (Index n = 0; n < products; ++n) {
-      const Index b = n / plan_.products(), i = n % plan_.products(), width = plan_.block_width(b);
-      const float* z = plan_.folds() ? x_.block(b) : convolved(tile, w, i, b);
-      const Prefetcher ahead =
-          prefetch_during(tokens, plan_.context, width, y.piece(n, products), next_x.piece(n, products));
-      multiply_add(tokens, plan_.context, width, {z, kBlockPitch, 1}, w.projection[i].from(b * kBlock, 0), h,
-                   ahead);
-    }
+    for_each_piece({0, plan_.channels}, plan_.band(), [&](Range band) {
+      if (plan_.folds()) {
+        return multiply_add(tokens, context, band.size(), x_.tokens(band.begin), w.folded.from(band.begin, 0),
+                            h, ahead);
+      }
+      gather(tile, band);
+      for (int i = 0; i < plan_.branches; ++i) {
+        multiply_add(tokens, context, band.size(), BlockRows{convolved(tile, w, i, band)},
+                     w.projection[i].from(band.begin, 0), h, ahead);
+      }
+    });
   }
 
   // From h to the outputs.
-  void finish(const Forward& call, const Tile& tile, const Weights& w, int part) const {
+  void finish(const Forward& call, const Tile& tile, const Weights& w, int part) {
     const Index tokens = tile.own.size(), context = plan_.context, patterns = plan_.patterns;
     const Range blocks = plan_.blocks_of(part);
-    if (blocks.holds(0)) {
+    padding_.find(tile, {call.mask});
+    if (blocks.holds(0) && call.preact) {
+      padding_.clear(tile.own, routing_.context, routing_.context_pitch, context, 1);
       write(routing_.context, routing_.context_pitch,
             {floats(call.preact), tile.own.begin * context, tokens, context, context});
     }
-    routing_.route<Pass::forward>(plan_, w, tokens);
+    routing_.route(plan_, w, tokens, slopes_);
+    padding_.clear(tile.own, routing_.weights, 1, patterns, routing_.token_pitch);
     if (blocks.holds(0)) {
       write(routing_.weights, routing_.token_pitch,
             {floats(call.routing), tile.own.begin * patterns, patterns, tokens, 1, patterns});
     }
-    modulate(tile, blocks, w, call.y);
-  }
-
-  void modulate(const Tile& tile, Range blocks, const Weights& w, void* y) const {
-    const Index tokens = tile.own.size(), channels = plan_.channels;
-    const Index* offsets = slots_.from(tile.first_own_row());
     for (Index b = blocks.begin; b < blocks.end; ++b) {
-      const Index width = plan_.block_width(b), start = tile.own.begin * channels + b * kBlock;
-      if (plan_.dtype == DType::f32 && width % kLanes == 0) {
-        routing_.modulate(plan_, w, b, 0, tokens, x_.block(b), offsets, static_cast<float*>(y) + start,
-                          channels);
-      } else {
-        routing_.modulate(plan_, w, b, 0, tokens, x_.block(b), offsets, block_, kBlockPitch);
-        write(block_, kBlockPitch, {{y, plan_.dtype}, start, tokens, width, channels});
-      }
+      const Range block = plan_.block(b);
+      const Output y(plan_, tile, b, call.y, block_);
+      // A few rows at a time, so that y is written in order.
+      for_each_piece({0, tokens}, kTileRows, [&](Range rows) {
+        routing_.modulate(plan_, w, rows, block, x_.tokens(block.begin).from(tile.first_own_row()),
+                          storing_to(y.from(block.begin).from(rows.begin, 0)));
+      });
+      y.flush();
+      padding_.pass_through(tile.own, block, call.x, call.y);
     }
   }
 
   const Plan& plan_;
-  Staged x_;
+  Input x_;
+  Padding padding_;
   Slots slots_;
   Routing routing_;
+  Panels x_band_;     // [slot][band]
   float* block_;      // [token][kBlockPitch]: one branch's z, later y on its way to another dtype
+  float* slopes_;     // only under top_k: see Routing::route
   float* partial_h_;  // [token][context_pitch]: what this part's channels add to h
 };
 
@@ -138,7 +165,7 @@ inline void forward(const Forward& call, int threads, float* workspace) {
   Arena arena(workspace);
   const ForwardSpace space(plan, arena);
   advise_huge_pages(token_span(plan, call.y, {0, plan.tokens()}));
-  if (call.preact) advise_huge_pages({uintptr_t(call.preact), plan.tokens() * plan.context * 4});
+  advise_huge_pages(preact_span(plan, call.preact, {0, plan.tokens()}));
   auto pack = [&](int part) { space.weights[part].fill(plan, call.params, part); };
   auto run = [&](int part) { space.workers[part].run(call, space.weights[part], part); };
   if (plan.sliced) {

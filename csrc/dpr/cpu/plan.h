@@ -1,4 +1,4 @@
-// How a call is cut into parts (usually one a thread), tiles of tokens and blocks of channels.
+// How a call is cut into parts (usually one a thread), tiles of tokens, and blocks and bands of channels.
 //
 // Usually the projection is packed, and each part takes a range of tokens. With few tokens, packing a large
 // projection would cost more than using it. The call is then *sliced*: each part takes all tokens and a range
@@ -14,8 +14,13 @@ namespace dpr::DPR_ISA {
 // Deep enough to pay for a register tile's loads and stores, while a strip of weights stays in L1.
 constexpr Index kBlock = kPanel > 16 ? 128 : 256;
 constexpr Index kBlockPitch = pitch_for(kBlock);
+using BlockRows = RowMajor<std::integral_constant<Index, kBlockPitch>>;
 // Enough tokens to pay for streaming the weights, while a tile's buffers stay in L2.
 constexpr Index kTileTokens = 96;
+// Channels that go from one step of a tile to the next at once, so that they are still in cache.
+constexpr Index kForwardBand = 128, kBackwardBand = 2 * kPanel;
+// Rows of dW at a time, so that their columns of dh stay in L2.
+constexpr Index kGradientRows = 192;
 // Below this many multiply-adds a thread, waking it costs more than it saves.
 constexpr Index kWorkPerPart = 1 << 17;
 // Past this many tokens a part, its fp32 sums would start to lose digits: a thread then takes several parts.
@@ -39,17 +44,19 @@ struct Plan : Shape {
   Pass pass;
   Branch branch[kMaxBranches];
   Index reach = 0;  // the furthest that any branch looks, either way
+  Index halo;       // the same among a sequence's tokens, without its history
   Index tile_tokens;
   int parts;
   bool sliced;
 
   Plan(const Shape& shape, Pass which, int threads) : Shape(shape), pass(which) {
     for (int i = 0; i < branches; ++i) {
-      const Index before = min_of<Index>(left(i), length - 1);
+      const Index before = min_of<Index>(left(i), history + length - 1);
       const Index after = min_of<Index>(width[i] - 1 - left(i), length - 1);
       branch[i] = {left(i) - before, before + 1 + after, before};
       reach = max_of(reach, max_of(before, after));
     }
+    halo = min_of(reach, length - 1);
     parts = parts_by_tokens(threads);
     const bool few_tokens = tokens() <= (is_forward() ? kSlicedForward : kSlicedBackward);
     sliced = shares_weights() && few_tokens && blocks() >= parts;  // unless that would idle more threads
@@ -70,7 +77,13 @@ struct Plan : Shape {
   Index products() const { return folds() ? 1 : branches; }  // with the projection, for each block
   Index blocks() const { return ceil_div<Index>(channels, kBlock); }
   Index block_width(Index block) const { return min_of(kBlock, channels - block * kBlock); }
-  Index max_seen() const { return tile_tokens + 2 * reach; }
+  Range block(Index b) const { return {b * kBlock, b * kBlock + block_width(b)}; }
+  Index band() const {
+    if (is_forward()) return shares_weights() || folds() ? kBlock : kForwardBand;
+    return sliced || context > kGradientRows ? kBlock : kBackwardBand;
+  }
+  Index band_width() const { return min_of<Index>(band(), channels); }
+  Index max_seen() const { return tile_tokens + 2 * halo; }
   // A gap before the first sequence, and one after each: the whole ones, and a piece at either end.
   Index max_slots() const { return max_seen() + (max_seen() / length + 3) * reach; }
 
@@ -86,7 +99,12 @@ struct Plan : Shape {
 
   Index even_tile() const {
     // Long tiles where the weights outgrow L2, and for wide convolutions, to keep the halo a small share.
-    const Index wanted = max_of(shares_weights() ? kTileTokens * 3 / 2 : kTileTokens, 8 * reach);
+    // Short ones where a forward band's z and x would otherwise leave L1 too soon.
+    const bool has_wide_band = is_forward() && !folds() && channels > kForwardBand;
+    const Index usual = shares_weights() ? kTileTokens * 3 / 2
+                        : has_wide_band  ? kTileTokens / 2
+                                         : kTileTokens;
+    const Index wanted = max_of(usual, 8 * halo);
     // All alike, as a short last tile would stream all the weights for little work.
     const Index each = ceil_div<Index>(tokens(), parts);
     return min_of(each, round_up(ceil_div(each, ceil_div(each, wanted)), kTileRows));

@@ -12,6 +12,11 @@
 
 namespace dpr::DPR_ISA {
 
+constexpr Index kPatternGroup = 8;  // dot products in flight, enough to hide the FMA's latency
+// Cosines are formed this many tokens at a time. A compiler may round a lone row otherwise, and both passes
+// must rank a token's patterns alike.
+constexpr Index kFewestRows = 4;
+
 struct Routing {
   Index context_pitch, pattern_pitch, token_pitch;
   float* context;   // [token][context_pitch]: h on entry, then c
@@ -20,19 +25,23 @@ struct Routing {
   float* scales;    // [token]: 1 / max(|c|, eps)
   float* cosines;   // [pattern_pitch][token_pitch]
   float* weights;   // [K][token_pitch]: pi
+  float* largest;   // [top_k][kLanes]: a vector of tokens' logits, in falling order
 
   Routing(const Plan& plan, Arena& arena)
       : context_pitch(plan.context_pitch()),
-        pattern_pitch(whole_vectors(plan.patterns)),
+        pattern_pitch(round_up<Index>(plan.patterns, max_of(kLanes, kPatternGroup))),
         token_pitch(pitch_for(round_up(plan.max_seen(), kBundleFloats))),
         context(arena.take(context_size(plan))),
         by_token(arena.take(token_pitch * pattern_pitch)),
         norms(arena.take(token_pitch)),
         scales(arena.take(token_pitch)),
         cosines(arena.take(pattern_pitch * token_pitch)),
-        weights(arena.take(plan.patterns * token_pitch)) {}
+        weights(arena.take(plan.patterns * token_pitch)),
+        largest(arena.take(plan.top_k * kLanes)) {}
 
-  Index context_size(const Plan& plan) const { return plan.max_seen() * context_pitch + kBundleFloats; }
+  Index context_size(const Plan& plan) const {
+    return round_up(plan.max_seen(), kFewestRows) * context_pitch + kBundleFloats;
+  }
 
   // Padding past a row's last vector is never written, but `activate` and `measure` run over it.
   void clear_context(const Plan& plan) const {
@@ -48,41 +57,55 @@ struct Routing {
     read({floats(by_token), 0, pattern_pitch, whole_vectors(tokens), 1, pattern_pitch}, to, token_pitch);
   }
 
-  // Backward also wants GELU's slopes, laid out as `context` is.
-  template <Pass pass>
-  void route(const Plan& plan, const Weights& w, Index tokens, float* slopes = nullptr) const {
-    activate<pass>(tokens, slopes);
+  // Backward also wants GELU's slopes, laid out as `context` is. Under top_k so does forward, only to run the
+  // very same instructions: a different rounding could choose a different pattern.
+  void route(const Plan& plan, const Weights& w, Index tokens, float* slopes) const {
+    slopes ? activate<true>(tokens, slopes) : activate<false>(tokens, slopes);
     measure(tokens);
-    multiply_add(tokens, plan.patterns, plan.context, {context, context_pitch, 1}, w.centroids_transposed,
-                 clear_by_token(tokens));
+    multiply_add(round_up(tokens, kFewestRows), plan.patterns, plan.context,
+                 RowMajor<>{context, context_pitch}, w.centroids_transposed, clear_by_token(tokens));
     transpose_by_token(tokens, cosines);
-    softmax(plan.patterns, w.tau(), tokens);
+    softmax(plan, w.tau(), tokens);
   }
 
-  // out[row] = in[row] * (1 + gamma * pi @ basis), for one block of channels and `rows` tokens from `first`.
-  // Row i of `in` starts at offsets[i].
-  [[gnu::noinline]] void modulate(const Plan& plan, const Weights& w, Index block, Index first, Index rows,
-                                  const float* in, const Index* offsets, float* out, Index pitch) const {
-    // A few rows at a time, so that `out` is written in order.
-    for (Index top = 0; top < rows; top += kTileRows, offsets += kTileRows, out += kTileRows * pitch) {
-      gemm(min_of(kTileRows, rows - top), plan.block_width(block), plan.patterns,
-           {weights + first + top, 1, token_pitch}, w.scaled_basis.from(0, block * kBlock),
-           [=](Index r, Index c, Vec m)
-               DPR_LAMBDA { store(out + r * pitch + c, load(in + offsets[r] + c) * (1.0f + m)); });
-    }
+  // Fills a register tile with in * (1 + pi @ basis).
+  template <class Registers>
+  static DPR_INLINE void modulate_tile(Registers& tile, Index patterns, ColumnMajor pi, Panels basis,
+                                       RowList in) {
+    // For the next strip: rows this far apart are no stream that the hardware would see.
+    DPR_UNROLL for (int r = 0; r < Registers::kRows; ++r)
+        __builtin_prefetch(in.row(tile.row + r) + tile.column + kPanel);
+    tile.add_product(patterns, pi, basis, NoPrefetch{});
+    tile.visit([in](Index r, Index c) DPR_LAMBDA {
+      return [from = in.row(r) + c](Index j, Vec& m) DPR_LAMBDA { m = load(from + j) * (1.0f + m); };
+    });
+  }
+
+  // in * (1 + gamma * pi @ basis) goes to `sink`, for some channels of some tokens. Its rows count from the
+  // first.
+  template <class Sink>
+  [[gnu::noinline]] void modulate(const Plan& plan, const Weights& w, Range tokens, Range channels,
+                                  RowList in, Sink sink) const {
+    const Index patterns = plan.patterns;
+    const ColumnMajor pi{weights + tokens.begin, token_pitch};
+    const Panels basis = w.scaled_basis.from(0, channels.begin);
+    for_each_register_tile(tokens.size(), channels.size(), [&](auto& tile) DPR_LAMBDA {
+      modulate_tile(tile, patterns, pi, basis, in.from(tokens.begin));
+      tile.visit(sink);
+    });
   }
 
  private:
   // Runs over rows and their padding as one array, which holds zeros wherever it holds no h.
-  template <Pass pass>
+  template <bool WithSlopes>
   [[gnu::noinline]] void activate(Index tokens, float* slopes) const {
     float* const values = context;
     const Index size = tokens * context_pitch, padded = round_up(size, kBundleFloats);
-    zero(values + size, padded - size);
+    zero(values + size, max_of(padded, round_up(tokens, kFewestRows) * context_pitch) - size);
     for (Index at = 0; at < padded; at += kBundleFloats) {
       const Gelu<Bundle> g = gelu<Math>(load_bundle(values + at));
       store(values + at, g.value);
-      if constexpr (pass == Pass::backward) store(slopes + at, g.slope);
+      if constexpr (WithSlopes) store(slopes + at, g.slope);
     }
   }
 
@@ -101,8 +124,33 @@ struct Routing {
     }
   }
 
+  // Sets all but the k largest logits to -inf. Ties go to the first, and a NaN is always kept.
+  DPR_INLINE void keep_largest(Index k, Index t, Index end) const {
+    const Vec lowest = splat(-__builtin_inff());
+    float *const first = largest, *const last = first + (k - 1) * kLanes, *const logits = weights;
+    const Index pitch = token_pitch;
+    for (float* place = first; place <= last; place += kLanes) store(place, lowest);
+    for (Index at = t; at < end; at += pitch) {
+      Vec sinking = load(logits + at);
+      for (float* place = first; place <= last; place += kLanes) {
+        const Vec held = load(place);
+        store(place, sinking > held ? sinking : held);
+        sinking = held < sinking ? held : sinking;
+      }
+    }
+    const Vec bar = load(last);
+    IntVec ties_kept{};  // a true comparison is -1
+    for (float* place = first; place <= last; place += kLanes) ties_kept -= load(place) == bar;
+    for (Index at = t; at < end; at += pitch) {
+      const Vec logit = load(logits + at);
+      const IntVec tied = logit == bar;
+      ties_kept += tied;
+      store(logits + at, (logit < bar) | (tied & (ties_kept < 0)) ? lowest : logit);
+    }
+  }
+
   // Leaves each logit's distance below the token's largest in `weights`, in powers of two.
-  DPR_INLINE void score(Index patterns, float tau, Index t) const {
+  DPR_INLINE void score(Index patterns, Index top_k, float tau, Index t) const {
     const Index end = t + patterns * token_pitch;
     const Vec norm = load(norms + t);
     const Vec scale = 1.0f / (norm < kNormEps ? splat(kNormEps) : norm);
@@ -114,12 +162,13 @@ struct Routing {
       store(weights + at, logit);
       top = logit > top ? logit : top;
     }
+    if (top_k) keep_largest(top_k, t, end);
     for (Index at = t; at < end; at += token_pitch) store(weights + at, (load(weights + at) - top) * kLog2e);
   }
 
-  [[gnu::noinline]] void softmax(Index patterns, float tau, Index tokens) const {
-    const Index padded = round_up(tokens, kBundleFloats);
-    for (Index t = 0; t < tokens; t += kLanes) score(patterns, tau, t);
+  [[gnu::noinline]] void softmax(const Plan& plan, float tau, Index tokens) const {
+    const Index patterns = plan.patterns, padded = round_up(tokens, kBundleFloats);
+    for (Index t = 0; t < tokens; t += kLanes) score(patterns, plan.top_k, tau, t);
     for (Index k = 0; k < patterns; ++k) zero(weights + k * token_pitch + tokens, padded - tokens);
     for (Index t = 0; t < tokens; t += kBundleFloats) {
       const Index end = t + patterns * token_pitch;

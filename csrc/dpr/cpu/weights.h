@@ -1,6 +1,7 @@
 // The parameters in fp32, laid out for the products. Packed on every call, so never stale.
 #pragma once
 
+#include "cpu/convert.h"
 #include "dpr/cpu/conv.h"
 
 namespace dpr::DPR_ISA {
@@ -69,7 +70,7 @@ struct Weights {
   float* centroids;                   // [K][context_pitch], normalised
   Panels centroids_transposed;        // [d_c, K], normalised
   Panels scaled_basis;                // [K, d], times gamma
-  Panels basis_transposed{};          // [d, K], backward only
+  float* basis;                       // [K][channel_pitch], backward only
   float* scalars;                     // tau, gamma
 
   Weights(const Plan& plan, Arena& arena)
@@ -89,16 +90,18 @@ struct Weights {
     centroids = arena.take(plan.patterns * context_pitch);
     centroids_transposed = take_panels(arena, plan.context, plan.patterns);
     scaled_basis = take_panels(arena, plan.patterns, plan.channels);
-    if (!plan.is_forward()) basis_transposed = take_panels(arena, plan.channels, plan.patterns);
+    basis = arena.take(plan.is_forward() ? 0 : plan.patterns * channel_pitch);
     scalars = arena.take(2);
   }
 
   float tau() const { return scalars[0]; }
   float gamma() const { return scalars[1]; }
 
-  Filter filter(const Plan& plan, int i, Index block) const {
-    return {taps[i] + block * kBlock, channel_pitch, plan.branch[i].taps, plan.branch[i].before};
+  Filter filter(const Plan& plan, int i, Index channel) const {
+    return {taps[i] + channel, channel_pitch, plan.branch[i].taps, plan.branch[i].before};
   }
+
+  Panels bias(int i, Index channel) const { return Panels::row_major(conv_bias[i] + channel, 0); }
 
   // Parts that share a copy each pack some of the projection; the first and the last pack the rest.
   void fill(const Plan& plan, const Params& params, int part) const {
@@ -133,9 +136,9 @@ struct Weights {
     }
     pack({floats(centroids), 0, plan.context, plan.patterns, 1, context_pitch}, centroids_transposed);
 
-    const View basis = matrix(params.basis, plan.patterns, plan.channels);
-    if (!plan.is_forward()) pack(transposed(basis), basis_transposed);
-    pack(basis, scaled_basis);
+    const View patterns = matrix(params.basis, plan.patterns, plan.channels);
+    if (!plan.is_forward()) read(patterns, basis, channel_pitch);
+    pack(patterns, scaled_basis);
     for (Index c = 0; c < plan.channels; c += kLanes) {
       for (Index k = 0; k < plan.patterns; ++k)
         store(scaled_basis.at(k, c), load(scaled_basis.at(k, c)) * gamma());
