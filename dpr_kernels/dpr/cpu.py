@@ -51,7 +51,6 @@ def backward(
     dx: Tensor | None,
     grads: Params[Tensor | None],
 ) -> None:
-    call = native.inputs(x, mask, params, sizes, options) + native.backward_rest(
-        preact, dy, drouting, dx, grads
-    )
+    rest = native.backward_rest(preact, dy, drouting, dx, grads)
+    call = native.inputs(x, mask, params, sizes, options) + rest
     _launch(cpu.kernels.backward, x, call, True)

@@ -29,12 +29,13 @@ def each_instruction_set(request, monkeypatch):
 
 @pytest.fixture(scope="session")
 def sixteen_lane_module(tmp_path_factory):
-    """AVX-512's vector width and tile shapes, in the baseline's instructions."""
+    """AVX-512's vector width and tile shapes, in the baseline's instructions. It has no OpenMP."""
     path = tmp_path_factory.mktemp("sixteen_lanes") / "_cpu.so"
     one_build = ["-DDPR_ISA=baseline", "-Davx2=baseline", "-Davx512=baseline"]
     flags = ["-O0", "-Wno-psabi", "-DDPR_LANES=16", *one_build, *build.LINK_MODULE]
     sources = [build.CSRC / path for path in (*build.CPU_KERNELS, "cpu/module.cpp")]
-    subprocess.run([*build.cpu_compiler(), *flags, *sources, "-o", path], check=True)
+    compiler = [word for word in build.cpu_compiler() if word != "-fopenmp"]
+    subprocess.run([*compiler, *flags, *sources, "-o", path], check=True)
     spec = importlib.util.spec_from_file_location("sixteen_lanes._cpu", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -12,17 +12,26 @@ TRAINED = [None, "x", "conv_weights[0]", "conv_biases[0]", "proj_weight", "basis
 # x's shape, the widths and d_c. From 65,536 weights on, a projection is large. A block has 256 channels.
 FOLDING = {
     "width 1": ((13, 7, 269), (1,), 39),
+    "width 1, in place": ((13, 7, 272), (1,), 39),
     "L = 1": ((91, 1, 269), (4, 1, 7), 39),
     "L = 1, large": ((389, 1, 517), (3, 2), 67),
 }
 LARGE = {
     "sliced, one token": ((1, 1, 517), (3, 7), 67),
     "sliced": ((5, 7, 517), (2, 15), 67),
+    "sliced, in place": ((5, 7, 528), (2, 15), 67),
+    "packed, in place": ((3, 131, 528), (3, 7), 67),
     "sliced backward alone": ((2, 29, 517), (3, 7), 67),
     "packed": ((3, 131, 517), (3, 7), 67),
     "sliced, padded rows": ((3, 3, 140), (3, 4), 256),
     "packed, padded rows": ((3, 131, 140), (3, 4), 256),
 }
+
+
+@pytest.mark.parametrize("width", [*range(1, 10), 14, 15, 22])
+def test_each_number_of_taps_in_a_pass(width):
+    # Up to 7 taps make a pass, and 23 tokens go as five groups of four, one of two and one alone.
+    assert_right(make_call((2, 23, 48), (width, 2)), "cpu")
 
 
 @pytest.mark.parametrize("threads", [1, 2])
@@ -79,6 +88,6 @@ def test_a_sliced_call_reads_half_weights_in_place(dtype):
 def test_the_workspace_of_few_tokens_is_bounded_on_64_threads(sequences):
     from dpr_kernels.runtime import cpu
 
-    shape = sequences, 12, 4096, 1024, 8, (3, 7), False, 0  # as csrc/dpr/binding.h reads it
+    shape = sequences, 12, 4096, 1024, 8, (3, 7), False, 0, 0, 0  # as csrc/dpr/binding.h reads it
     x_and_projection = sequences * 12 * 4096 + 1024 * 2 * 4096
     assert cpu.kernels.workspace(cpu.instruction_set, shape, 64, True) < 10 * x_and_projection

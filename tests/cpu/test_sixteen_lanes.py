@@ -46,6 +46,11 @@ def test_strided_inputs(layout, dtype):
     assert_right(call, "cpu", around=with_incoming(layout))
 
 
+@pytest.mark.parametrize("shape", ["whole panels", "sequences across tiles", "pointwise"])
+def test_a_mask_with_top_k(shape):
+    assert_right(make_call(*SHAPES[shape], masked=True, top_k=2, return_routing=True), "cpu")
+
+
 @pytest.mark.parametrize("threads", [2, 3, 7])
 def test_several_threads(threads, set_threads):
     def op(**call):
