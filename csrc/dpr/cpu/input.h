@@ -95,6 +95,9 @@ class Input {
         const Panels out{to.at(0, c), kPanel, to.panel_step};
         for (Index s = 0; s < slots; ++s) {
           const float* in = from.row(s) + c;
+          DPR_UNROLL for (int i = 0; i < kVectors * kLanes; i += kLineFloats) {
+            __builtin_prefetch(in + kVectors * kLanes + i, 0, 2);  // the next columns
+          }
           DPR_UNROLL for (int v = 0; v < kVectors; ++v) store(out.at(s, v * kLanes), load(in + v * kLanes));
         }
       }

@@ -80,7 +80,9 @@ struct Plan : Shape {
   Range block(Index b) const { return {b * kBlock, b * kBlock + block_width(b)}; }
   Index band() const {
     if (is_forward()) return shares_weights() || folds() ? kBlock : kForwardBand;
-    return sliced || context > kGradientRows ? kBlock : kBackwardBand;
+    if (sliced || context > kGradientRows) return kBlock;
+    return folds() ? min_of(2 * kBackwardBand, kBlock)
+                   : kBackwardBand;  // with no z or dz, there is more room
   }
   Index band_width() const { return min_of<Index>(band(), channels); }
   Index max_seen() const { return tile_tokens + 2 * halo; }
@@ -99,11 +101,11 @@ struct Plan : Shape {
 
   Index even_tile() const {
     // Long tiles where the weights outgrow L2, and for wide convolutions, to keep the halo a small share.
-    // Short ones where a forward band's z and x would otherwise leave L1 too soon.
+    // Short ones where a forward band's z and x, history included, would otherwise leave L1 too soon.
     const bool has_wide_band = is_forward() && !folds() && channels > kForwardBand;
-    const Index usual = shares_weights() ? kTileTokens * 3 / 2
-                        : has_wide_band  ? kTileTokens / 2
-                                         : kTileTokens;
+    const Index rows = has_wide_band ? kTileTokens / 2 : kTileTokens;
+    const Index usual =
+        shares_weights() ? kTileTokens * 3 / 2 : max_of(kTileRows, rows * length / (history + length));
     const Index wanted = max_of(usual, 8 * halo);
     // All alike, as a short last tile would stream all the weights for little work.
     const Index each = ceil_div<Index>(tokens(), parts);

@@ -97,7 +97,9 @@ inline Range tokens_after(const Plan& plan, const Tile& tile, int part) {
 
 // What some tokens will read of an input, where each sequence is one piece of memory.
 inline Span input_span(const Plan& plan, const Strided& input, Range tokens) {
-  return token_span(plan, input.sequence == plan.length * plan.channels ? input.data : nullptr, tokens);
+  const bool dense = input.sequence == (plan.history + plan.length) * plan.channels;
+  auto row = [&](Index token) { return token + token / plan.length * plan.history; };
+  return token_span(plan, dense ? input.data : nullptr, {row(tokens.begin), row(tokens.end)});
 }
 
 // Where each token that a tile sees lies in a panel of slots, in floats.
