@@ -98,3 +98,13 @@ def test_a_module_from_an_earlier_build_stays_out_of_the_wheel(build_wheel, tmp_
     assert (built / f"dpr_kernels/_cpu{suffix}").exists()
     with zipfile.ZipFile(*tmp_path.glob("*.whl")) as wheel:
         assert [name for name in wheel.namelist() if name.endswith(suffix)] == [f"dpr_kernels/_cpu{suffix}"]
+
+
+def test_the_kernels_work_where_another_project_has_taken_the_name_dpr(tmp_path, pytestconfig):
+    (tmp_path / "dpr.py").write_text("raise ImportError('this is the other project')")
+    program = "import torch, dpr_kernels; print(dpr_kernels.sparse_ridge_fit(torch.eye(2), torch.ones(2), 2))"
+    environment = os.environ | {"PYTHONPATH": str(pytestconfig.rootpath)}
+    printed = subprocess.check_output(
+        [sys.executable, "-c", program], cwd=tmp_path, env=environment, text=True
+    )
+    assert printed == "tensor([0.5000, 0.5000])\n"

@@ -49,10 +49,7 @@ def wheel(clone, pytestconfig):
     """Built from the sdist that lies beside it, once a commit."""
     dist = pytestconfig.rootpath / "dist" / run("git", "rev-parse", "--short", "HEAD", cwd=clone)
     if not any(dist.glob("*.whl")):
-        program = f"from setuptools.build_meta import build_sdist; build_sdist({str(dist)!r})"
-        run(sys.executable, "-c", program, cwd=clone)
-        (sdist,) = dist.glob("*.tar.gz")
-        run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-cache-dir", "--wheel-dir", dist, sdist)
+        run("make", "wheel", f"DIST={dist}", f"PYTHON={sys.executable}", cwd=clone)
     (path,) = dist.glob("*.whl")
     return path
 
@@ -60,7 +57,8 @@ def wheel(clone, pytestconfig):
 def test_the_archives_hold_what_they_should_and_no_more(clone, wheel):
     packages = set(run("git", "ls-files", "dpr", "dpr_kernels", cwd=clone).split())
     with zipfile.ZipFile(wheel) as archive:
-        found = {name for name in archive.namelist() if ".dist-info/" not in name}
+        found = {name for name in archive.namelist() if ".dist-info/" not in name and not name.endswith("/")}
+    assert "manylinux" in wheel.name
     assert packages <= found
     assert {name.partition(".")[0].replace("/", ".") for name in found - packages} == {*buildable_modules()}
 
@@ -96,11 +94,20 @@ def only(folder, *tools):
     return {"PATH": str(folder), "CUDA_HOME": str(folder), "CXX": ""}
 
 
-def test_demo_from_the_wheel(clean, wheel, tmp_path):
-    printed = demo(clean, wheel, tmp_path)
+def test_demo_from_the_wheel_with_no_compiler(clean, wheel, tmp_path):
+    printed = demo(clean, wheel, tmp_path, **only(tmp_path))
     assert "DPR ran on back end reference" not in printed
     assert "DPR ran on back end " in printed
     assert ("built with CUDA" in printed) == ("dpr_kernels._cuda" in buildable_modules())
+
+
+def test_the_wheel_shares_torchs_openmp(clean, wheel, tmp_path):
+    pip(clean, "install", "--no-compile", os.environ.get("TORCH", "torch"), wheel)
+    program = "import dpr_kernels; print(dpr_kernels.backends()['cpu'], open('/proc/self/maps').read())"
+    printed = run(clean / "bin/python", "-c", program, cwd=tmp_path)
+    assert "OpenMP" in printed
+    (library,) = {word for word in printed.split() if "libgomp" in word}
+    assert "/torch/" in library
 
 
 # pip caches no build of an unpinned git URL, so each of these builds afresh.
