@@ -4,7 +4,7 @@
 
 #include "cpu/kernels.h"
 #include "ridge/active_set.h"
-#include "ridge/gradient.h"
+#include "ridge/backward.h"
 #include "ridge/interrupt.h"
 
 namespace dpr::DPR_ISA {

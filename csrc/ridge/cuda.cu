@@ -8,7 +8,7 @@
 #include "cuda/hardware.cuh"
 #include "cuda/launch.h"
 #include "ridge/cuda.h"
-#include "ridge/gradient.h"
+#include "ridge/backward.h"
 
 namespace dpr::ridge {
 namespace {

@@ -16,7 +16,7 @@
 
 #include <type_traits>
 
-#include "ridge/stage.h"
+#include "ridge/preprocess.h"
 
 namespace dpr::ridge {
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from dpr.bench import compare, draws, ridge
+from dpr.bench import compare, ridge, sweep_cases
 from dpr.bench.cases import Case, half_dtype
 from dpr.bench.compare import PASSES, Ceiling, Result, Row
 from dpr.bench.timing import median_seconds
@@ -84,9 +84,9 @@ def _parts(op: str, seed: int, count: int, device: torch.device) -> tuple[list[A
     """An op's cases, the name of their batch size, its choice of back end, and how to measure a case."""
     if op == "ridge":
         measure = functools.partial(ridge.measure, seconds=_SECONDS)
-        return draws.ridge_cases(seed, count), "problems", ridge_backend_for, measure
+        return sweep_cases.ridge_cases(seed, count), "problems", ridge_backend_for, measure
     half = str(half_dtype(device) if device.type == "cuda" else torch.bfloat16).removeprefix("torch.")
-    return draws.dpr_cases(seed, count, half), "sequences", backend_for, _measure_dpr
+    return sweep_cases.dpr_cases(seed, count, half), "sequences", backend_for, _measure_dpr
 
 
 def sweep(
@@ -99,7 +99,7 @@ def sweep(
     for reasons in refusals.values():
         if all(reasons):
             raise reasons[0]  # type: ignore[misc]
-    for i, alone in enumerate(draws.Draws(f"threads {seed}", count).one_in(3)):
+    for i, alone in enumerate(sweep_cases.Draws(f"threads {seed}", count).one_in(3)):
         if willing := [name for name in names if not refusals[name][i]]:
             with _threads(1 if alone and device.type == "cpu" else torch.get_num_threads()):
                 yield measure(cases[i], device, willing, compiled)

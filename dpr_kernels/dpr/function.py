@@ -14,7 +14,7 @@ from dpr_kernels.dpr import launch
 from dpr_kernels.dpr.checks import check, check_extras
 from dpr_kernels.dpr.operands import Options, Params, unflatten
 from dpr_kernels.dpr.reference import reference
-from dpr_kernels.dpr.samples import samples
+from dpr_kernels.dpr.self_check_inputs import samples
 
 
 class FusedDPR(KernelFunction):

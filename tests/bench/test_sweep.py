@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from dpr.bench import compare, draws, sweep
+from dpr.bench import compare, sweep, sweep_cases
 from dpr.bench.cases import Case
 from dpr.bench.compare import PASSES, Result, Row
 from dpr.cli import main
@@ -13,7 +13,7 @@ SWEEP = ["bench", "--device", "cpu", "--no-compile", "--sweep"]
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_sweep_reaches_both_ends_of_every_axis(seed):
-    cases = draws.dpr_cases(seed, 24)
+    cases = sweep_cases.dpr_cases(seed, 24)
 
     def ends(values):
         return min(values), max(values)
@@ -24,13 +24,13 @@ def test_a_sweep_reaches_both_ends_of_every_axis(seed):
     assert ends([len(case.kernels) for case in cases]) == (1, 4)
     assert max(max(case.kernels) for case in cases) <= 15
     assert min(case.sequences for case in cases) == 1
-    assert 0.99 * draws.MAX_BYTES < max(case.bytes for case in cases) <= draws.MAX_BYTES
-    assert all(case.sequences == 1 or case.flops(backward=False) <= draws.MAX_FLOPS for case in cases)
+    assert 0.99 * sweep_cases.MAX_BYTES < max(case.bytes for case in cases) <= sweep_cases.MAX_BYTES
+    assert all(case.sequences == 1 or case.flops(backward=False) <= sweep_cases.MAX_FLOPS for case in cases)
     for axis in ("causal", "transposed", "frozen", "dtype", "masked", "top_k", "step"):
         assert len({getattr(case, axis) for case in cases}) == 2
 
 
-@pytest.mark.parametrize("draw", [draws.dpr_cases, draws.ridge_cases])
+@pytest.mark.parametrize("draw", [sweep_cases.dpr_cases, sweep_cases.ridge_cases])
 def test_the_seed_decides_the_cases(draw):
     assert draw(1, 6) == draw(1, 6) != draw(2, 6)
     assert [len(draw(0, count)) for count in (1, 2, 3)] == [1, 2, 3]
@@ -39,7 +39,8 @@ def test_the_seed_decides_the_cases(draw):
 @pytest.mark.parametrize("seed", range(5))
 def test_the_solvers_cases_fit_the_baselines(seed):
     assert all(
-        0 < case.problems * case.supports <= draws.MAX_SUPPORTS for case in draws.ridge_cases(seed, 24)
+        0 < case.problems * case.supports <= sweep_cases.MAX_SUPPORTS
+        for case in sweep_cases.ridge_cases(seed, 24)
     )
 
 
@@ -89,8 +90,8 @@ def tiny_sweep(monkeypatch):
         return dict(zip(calls, (1e-3, 2e-3, 3e-3), strict=False))
 
     cases = [Case(2, 5, 16), Case(3, 4, 20, dtype="bfloat16", frozen=True), Case(1, 70, 16, transposed=True)]
-    monkeypatch.setattr(draws, "dpr_cases", lambda *_: cases)
-    monkeypatch.setattr(draws, "MAX_SUPPORTS", 100)
+    monkeypatch.setattr(sweep_cases, "dpr_cases", lambda *_: cases)
+    monkeypatch.setattr(sweep_cases, "MAX_SUPPORTS", 100)
     monkeypatch.setattr(sweep, "_LARGE_BYTES", 0)
     monkeypatch.setattr(compare, "cpu_peak_flops", lambda: 1.0)
     for module in (compare, sweep):

@@ -13,7 +13,7 @@ import torch
 from dpr_kernels import Availability, SlowBackendWarning, backend_for, fused_dpr, sparse_ridge_solve
 from dpr_kernels.dispatch import availability, backend_choice, fast_path, self_check
 from dpr_kernels.dpr.operands import Options
-from dpr_kernels.dpr.samples import samples
+from dpr_kernels.dpr.self_check_inputs import samples
 from tests.contract.layouts import offset_by_one, transposed, with_incoming
 from tests.dpr_calls import assert_right, make_call, only_training, run
 from tests.ridge import problems

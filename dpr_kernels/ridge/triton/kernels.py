@@ -128,7 +128,7 @@ def gradient_kernel(
     dw_entry: tl.int64,
     plan: tl.constexpr,
 ) -> None:
-    """As csrc/ridge/gradient.h."""
+    """As csrc/ridge/backward.h."""
     inputs = gram, gram_each, gram_row, gram_column, rhs, rhs_each, rhs_entry, ridge, ridge_each, shift
     n, clamped, problem, finite, scale = load_problems(inputs, count, plan)
     experts = tl.arange(0, plan.columns)[None, :]
