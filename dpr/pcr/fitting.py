@@ -15,6 +15,7 @@ from dpr.pcr.channel_order import depends_on_channel_order
 from dpr.pcr.correction import Correction
 from dpr.pcr.gradient_descent import detached, enable_gradients, offsets_from, train_gate, train_jointly
 from dpr.pcr.moments import collect_moments
+from dpr.pcr.outliers import with_huber_weights
 from dpr.pcr.routing import Bank, random_weights, solve_weights, zero_unobserved
 from dpr.pcr.validation import Scores, held_out_gain, validate
 
@@ -122,7 +123,7 @@ def solved_weights(source: Source, correction: Correction, bank: Bank, ridge: fl
     """[C, E]: the best weights for these experts, from one pass and one solve."""
     maps = (correction.down.mT @ correction.up).flatten(1).double()
     gram = rhs = counts = maps.new_zeros(())
-    for rows in source:
+    for rows in with_huber_weights(source):
         codes = correction.codes(rows.scaled(rows.features))
         outputs = torch.einsum("bcer,erh->ebch", codes, correction.up)
         outputs = rows.masked(outputs).permute(2, 0, 1, 3).flatten(2).double()  # [C, E, B * H]

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from dpr.pcr.batches import Rows, Source
+from dpr.pcr.outliers import with_huber_weights
 
 _MOMENT_VALUES = 2**27  # 512 MB: past this, fewer features are kept, down to the least
 _LEAST_KEPT, _MOST_KEPT = 128, 256
@@ -52,7 +53,8 @@ def pairs_of(experts: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor
 
 
 def collect_moments(training: Source, max_features: int | None) -> Moments:
-    moments = sum_moments(*_on_basis(training, max_features))
+    basis, batches = _on_basis(training, max_features)
+    moments = sum_moments(basis, with_huber_weights(batches))
     if moments is None or not moments.counts.any():
         raise ValueError("every training target is missing")
     if not (moments.second.sum(0).isfinite().all() and moments.cross.sum(0).isfinite().all()):

@@ -11,7 +11,7 @@ from torch import nn
 
 from dpr.hosts.mixins import Mixin, blank
 from dpr.pcr import files
-from dpr.pcr.taps import class_keys, pretrained_model
+from dpr.pcr.taps import pretrained_model
 
 # Their methods forecast by calling the model. Another model's might go round the correction unnoticed.
 _BASE_CLASSES = {("transformers", "PreTrainedModel"), ("neuralforecast", "BaseModel")}
@@ -38,7 +38,8 @@ class _CallsPCR(Mixin):
 
 
 def is_library_model(backbone: nn.Module | None) -> bool:
-    return backbone is not None and not _BASE_CLASSES.isdisjoint(class_keys(pretrained_model(backbone)))
+    classes = () if backbone is None else type(pretrained_model(backbone)).__mro__
+    return any((cls.__module__.partition(".")[0], cls.__name__) in _BASE_CLASSES for cls in classes)
 
 
 def of(pcr: Any) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dpr.hosts import model_output
-from dpr.hosts.heads import Heads
+from dpr.hosts.heads import Heads, find_heads
 from dpr.hosts.paths import attribute_at, unwrap
 from dpr.hosts.scales import Deviation
 from dpr.hosts.tap import Reading, Tap
@@ -31,8 +31,6 @@ class GapTap(Tap):
         super().__init__(model, head, layout, normalises)
         if self._scale == Deviation(1e-5):
             self._scale = ObservedDeviation(1e-5)
-        if any(_key_of(module) in _PRETRAINED for module in model.modules()):
-            self._key = "prediction"  # the user's module around it returns what it likes
 
     def read(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Reading:
         reading = super().read(model, *args, **kwargs)
@@ -53,21 +51,8 @@ class ObservedDeviation(Deviation):
         return (centred.square().sum(1) / count[:, 0] + self.eps).sqrt()
 
 
-class _PretrainedTap(Tap):
-    """Reads one family of pretrained models, bare or inside peft's wrapper."""
-
-    HEAD: str
-    KEY: str
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__(model, pretrained_model(model).get_submodule(self.HEAD), "B C ... d", True)
-        self._key = self.KEY
-
-
-class ChronosTap(_PretrainedTap):
+class ChronosTap(Tap):
     """Chronos-Bolt and Chronos-2 map rows [B, L] to quantiles [B, Q, H]. A row is read as one channel."""
-
-    HEAD, KEY = "output_patch_embedding", "quantile_preds"
 
     def read(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         output, quantiles, (hidden,) = self._run(unwrap(model)[1], args, kwargs)
@@ -78,7 +63,7 @@ class ChronosTap(_PretrainedTap):
         median = quantiles[:, config.quantiles.index(0.5)]
 
         def with_forecast(forecast: Tensor) -> Any:
-            return model_output.with_tensor(output, self.KEY, _shifted(quantiles, median, forecast)[..., 0])
+            return model_output.with_tensor(output, self._key, _shifted(quantiles, median, forecast)[..., 0])
 
         features = hidden.flatten(1)[:, None]
         return QuantileReading(median, features, scale, with_forecast, quantiles, config.quantiles)
@@ -89,10 +74,8 @@ class ChronosTap(_PretrainedTap):
         return channels.repeat_interleave(paths) if rows == paths * len(channels) else channels
 
 
-class MixerTap(_PretrainedTap):
+class MixerTap(Tap):
     """PatchTSMixer and TTM report their scale, may forecast only some channels, and TTM may add quantiles."""
-
-    HEAD, KEY = "head", "prediction_outputs"
 
     def read(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         output, forecast, (hidden,) = self._run(unwrap(model)[1], args, kwargs)
@@ -104,7 +87,7 @@ class MixerTap(_PretrainedTap):
         features, scale, quantiles = hidden.flatten(2), output.scale[:, 0], output.get("quantile_outputs")
 
         def with_forecast(new: Tensor) -> Any:
-            result = model_output.with_tensor(output, self.KEY, new)
+            result = model_output.with_tensor(output, self._key, new)
             if quantiles is None:
                 return result
             return model_output.with_tensor(result, "quantile_outputs", _shifted(quantiles, forecast, new))
@@ -115,37 +98,32 @@ class MixerTap(_PretrainedTap):
         return QuantileReading(forecast, features, scale, with_forecast, quantiles, levels)
 
 
-_PRETRAINED: dict[tuple[str, str] | None, type[_PretrainedTap]] = {
-    ("chronos", "ChronosBoltModelForForecasting"): ChronosTap,
-    ("chronos", "Chronos2Model"): ChronosTap,
-    ("transformers", "PatchTSMixerForPrediction"): MixerTap,
-    ("tsfm_public", "TinyTimeMixerForPrediction"): MixerTap,
+_PRETRAINED: dict[str, type[Tap]] = {
+    "ChronosBoltModelForForecasting": ChronosTap,
+    "Chronos2Model": ChronosTap,
+    "PatchTSMixerForPrediction": MixerTap,
+    "TinyTimeMixerForPrediction": MixerTap,
 }
 
 
 def tap_for(model: nn.Module, head: Heads | None, layout: str | None, normalises: bool | None) -> Tap:
-    kind = _PRETRAINED.get(_key_of(pretrained_model(model)))
-    if kind is None:
-        return GapTap(model, head, layout, normalises)
-    if (head, layout, normalises) != (None, None, None):
-        name = type(pretrained_model(model)).__name__
-        raise ValueError(f"PCR knows the head and the scale of {name}: leave out head, layout and normalises")
-    return kind(model)
+    site = find_heads(model, head, layout)
+    kind = _PRETRAINED.get(site.host.name) if site.host else None
+    if kind and model.get_submodule(site.root) is pretrained_model(model):
+        if layout is not None or normalises is not None:
+            name = type(pretrained_model(model)).__name__
+            raise ValueError(f"PCR knows the layout and the scale of {name}: leave out layout and normalises")
+        return kind(model, head)
+    tap = GapTap(model, head, layout, normalises)
+    if kind:  # the user's module around it returns a forecast of its own
+        tap._key = "prediction"
+    return tap
 
 
 def pretrained_model(model: nn.Module) -> Any:
     """The model inside any wrappers of PyTorch's or peft's."""
     model = unwrap(model)[1]
     return attribute_at(model, "get_base_model")() if hasattr(type(model), "get_base_model") else model
-
-
-def class_keys(module: nn.Module) -> list[tuple[str, str]]:
-    """The library and the name of each of its classes."""
-    return [(cls.__module__.partition(".")[0], cls.__name__) for cls in type(module).__mro__]
-
-
-def _key_of(module: nn.Module) -> tuple[str, str] | None:
-    return next((key for key in class_keys(module) if key in _PRETRAINED), None)
 
 
 def _shifted(quantiles: Tensor, median: Tensor, forecast: Tensor) -> Tensor:
