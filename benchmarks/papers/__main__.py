@@ -1,4 +1,4 @@
-"""Run the papers' experiments, and write their page. docs/papers.md has the details."""
+"""Run the papers' experiments, and write their pages. benchmarks/results/papers/README.md has the details."""
 
 import argparse
 import sys
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.papers.catalogue import EXPERIMENTS
-from benchmarks.papers.page import write_page, write_report
+from benchmarks.papers.page import write_pages, write_report
 from benchmarks.papers.plan import SEEDS, queue
 from benchmarks.papers.results import FOLDER, Results
 from benchmarks.papers.sources import SOURCES
@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not done:
             print(f"There are no results in {folder}.", file=sys.stderr)
             return 1
-        print("Wrote", write_page(done) if folder.resolve() == FOLDER else write_report(done, folder))
+        print("Wrote", write_pages(done) if folder.resolve() == FOLDER else write_report(done, folder))
         return 0
     chosen = [EXPERIMENTS[name] for name in arguments.experiments or EXPERIMENTS]
     runs = queue(chosen, "grid" if arguments.command == "grid" else "standard")
@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     standard = commands.add_parser("run", help="run the standard part, the most valuable runs first")
     grid = commands.add_parser("grid", help="run the paper's whole grid: all its data sets and horizons")
     report = commands.add_parser(
-        "report", help="write the tables and figures; by default into docs/papers.md"
+        "report", help="write the tables and figures; by default into the committed pages"
     )
     for command in (standard, grid):
         names = f"any of {', '.join(EXPERIMENTS)}; by default all"

@@ -6,16 +6,22 @@ from matplotlib.figure import Figure
 
 from benchmarks.papers.dpr_paper import experiments as dpr_experiments
 from benchmarks.papers.dpr_paper import report as dpr_report
+from benchmarks.papers.dpr_paper.claims import CLAIMS
 from benchmarks.papers.pcr_paper import experiments as pcr_experiments
 from benchmarks.papers.pcr_paper import report as pcr_report
 from benchmarks.papers.results import Results
-from benchmarks.papers.tables import progress_table, sources_table
+from benchmarks.papers.tables import experiments_table, sources_table, verdicts_table
 
 EXPERIMENTS = {each.name: each for each in (*pcr_experiments.EXPERIMENTS, *dpr_experiments.EXPERIMENTS)}
 
-# The generated parts of docs/papers.md, and the pictures in docs/figures.
+# The generated parts of docs/papers.md.
+VERDICTS: dict[str, Callable[[Results], str]] = {
+    "dpr-verdicts": lambda results: verdicts_table(results, CLAIMS),
+    "pcr-verdicts": lambda results: verdicts_table(results, pcr_report.claims(results)),
+}
+# The generated parts of the README beside the raw results, and its pictures.
 BLOCKS: dict[str, Callable[[Results], str]] = {
-    "progress": lambda results: progress_table(results, EXPERIMENTS.values()),
+    "experiments": lambda _: experiments_table(EXPERIMENTS.values()),
     "sources": lambda _: sources_table(),
     **dpr_report.BLOCKS,
     **pcr_report.BLOCKS,

@@ -1,6 +1,5 @@
 """Markdown tables that any paper's experiments can use."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, stdev
 
@@ -88,24 +87,13 @@ def claims_table(results: Results, claims: Sequence[Claim]) -> str:
     return markdown(["Claim", "Paper", "Ours", "95% interval", "Seeds", "Verdict"], rows)
 
 
-def progress_table(results: Results, experiments: Iterable[Experiment]) -> str:
-    rows = []
-    for experiment in experiments:
-        standard = dict.fromkeys(experiment.standard)
-        missing = [run for run in standard if run not in results]
-        done = f"{len(standard) - len(missing)} of {len(standard)}"
-        rows.append(
-            [
-                f"`{experiment.name}`",
-                experiment.title,
-                f"{len(set(experiment.grid)):,}",
-                done,
-                _named(missing),
-            ]
-        )
-    table = markdown(["Name", "Experiment", "Grid", "Standard part", "Not run of that"], rows)
-    minutes = sum(record.get("cpu_seconds") or 0 for record in results.values()) / 60
-    return f"{table}\n\nThe {len(results):,} recorded runs took {minutes:,.0f} minutes of CPU time."
+def verdicts_table(results: Results, claims: Sequence[Claim]) -> str:
+    """Only the claims that clearly hold, or clearly do not."""
+    return claims_table(results, [claim for claim in claims if judge(claim, results).decided])
+
+
+def experiments_table(experiments: Iterable[Experiment]) -> str:
+    return markdown(["Name", "Experiment"], ([f"`{each.name}`", each.title] for each in experiments))
 
 
 def sources_table() -> str:
@@ -121,16 +109,3 @@ def sources_table() -> str:
         if one.origin != "generated"
     ]
     return markdown(["Name", "File", "Rows used x channels", "`--download`", "Source"], rows)
-
-
-def _named(runs: Sequence[Run]) -> str:
-    by_data = defaultdict(list)
-    for run in runs:
-        by_data[run.data].append(run)
-    phrases = []
-    for data, some in by_data.items():
-        horizons, seeds = (
-            "/".join(map(str, sorted({getattr(run, name) for run in some}))) for name in ("horizon", "seed")
-        )
-        phrases.append(f"{len(some)} on {data}-{horizons} (seed {seeds})")
-    return "; ".join(phrases) or NOTHING

@@ -26,6 +26,10 @@ class Finding(NamedTuple):
     interval: tuple[float, float] | None  # 95%
 
     @property
+    def decided(self) -> bool:
+        return self.verdict in ("holds", "does not hold")
+
+    @property
     def verdict(self) -> str:
         if self.interval is None:
             return "one seed" if self.seeds else "not run"

@@ -202,7 +202,9 @@ def results_of(folder, errors):
 )
 def test_verdicts(tmp_path, ours, verdict):
     results = results_of(tmp_path, {A.on("ILI"): ours, B.on("ILI"): [1, 2, 3]})
-    assert judge(Claim("", [(A.on("ILI"), B.on("ILI"))]), results).verdict == verdict
+    claim = Claim("A wins", [(A.on("ILI"), B.on("ILI"))])
+    assert judge(claim, results).verdict == verdict
+    assert ("A wins" in tables.verdicts_table(results, [claim])) == ("hold" in verdict)
 
 
 def test_a_finding_is_a_t_interval_over_the_seeds_that_have_every_run(tmp_path):
@@ -222,16 +224,19 @@ def test_a_setting_is_chosen_by_the_named_figure_over_the_seeds_that_all_have(tm
     assert lowest(results, runs, "validation_mse") == A.on("ILI")
 
 
-def test_the_page_is_current():
-    text = page.PAGE.read_text("utf-8")
-    assert text == page.filled(text, Results()), "run `python -m benchmarks.papers report`"
+def test_the_pages_are_current():
+    results = Results()
+    for path in page.PAGES:
+        assert path.read_text("utf-8") == page.filled(path, results), (
+            "run `python -m benchmarks.papers report`"
+        )
     for name in FIGURES:
-        assert f"(figures/{name}.png)" in text
-        assert (page.PAGE.parent / "figures" / f"{name}.png").exists()
+        assert f"(figures/{name}.png)" in page.FULL_RESULTS.read_text("utf-8")
+        assert (page.FULL_RESULTS.parent / "figures" / f"{name}.png").exists()
 
 
 def test_a_page_without_results_claims_nothing(tmp_path):
-    lines = page.filled(page.PAGE.read_text("utf-8"), Results(tmp_path)).splitlines()
+    lines = [line for path in page.PAGES for line in page.filled(path, Results(tmp_path)).splitlines()]
     assert not [line for line in lines if line.endswith(("holds |", "hold |", "noise |"))]
 
 
@@ -240,11 +245,11 @@ def test_full_size_runs_and_their_report_stay_in_a_folder_of_their_own(tmp_path,
         return {"test_mse": 1.0, "test_mae": 7.125 if setup.full_size else 1.0}
 
     monkeypatch.setitem(EXPERIMENTS, "moe", replace(EXPERIMENTS["moe"], perform=perform))
-    committed, mine = page.PAGE.read_bytes(), ["--results", str(tmp_path)]
+    committed, mine = page.FULL_RESULTS.read_bytes(), ["--results", str(tmp_path)]
     assert main(["run", "moe", "--sets", "ILI", "--seeds", "0", "--full-size", *mine]) == 0
     assert main(["report", *mine]) == 1
     assert "no results" in capsys.readouterr().err
     assert main(["report", "--full-size", *mine]) == 0
     assert "| MoE, top-1 | 1 | 1.000 | 7.125 |" in (tmp_path / "full-size/report.md").read_text("utf-8")
-    assert page.PAGE.read_bytes() == committed
+    assert page.FULL_RESULTS.read_bytes() == committed
     assert {path.stem for path in (tmp_path / "full-size/figures").iterdir()} == set(FIGURES)

@@ -1,4 +1,4 @@
-"""The DPR paper's tables and figures in docs/papers.md."""
+"""The DPR paper's tables and figures in benchmarks/results/papers/README.md."""
 
 import itertools
 from collections.abc import Callable, Sequence

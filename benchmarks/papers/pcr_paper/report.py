@@ -1,4 +1,4 @@
-"""The PCR paper's tables and figures in docs/papers.md."""
+"""The PCR paper's tables and figures in benchmarks/results/papers/README.md."""
 
 from collections.abc import Callable
 

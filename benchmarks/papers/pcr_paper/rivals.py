@@ -3,7 +3,7 @@
     forecast_c + a_c * sum_e weights[c, e] * A_e z_c
 
 A router maps windows [B, L, C] and the calendar of their first steps [B, T] to weights [B, C, E] or [C, E].
-docs/papers.md says where each departs from its paper.
+benchmarks/results/papers/README.md says where each departs from its paper.
 """
 
 import copy
