@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import warnings
 from dataclasses import replace
 from functools import partial
 from itertools import islice, takewhile
@@ -26,7 +27,7 @@ _AS_WRITTEN = re.compile(r"(?i)0\d|\d{16}|true$|false$")
 _SYMBOL = r"[kMGm]?(?:Wh?|Pa|V|g|m)|hPa|deg.?"
 _UNIT = re.compile(rf"[(\[].*|.{{0,3}}[°%/$€£].{{0,4}}|[-=]+|units?|(?i:yyyy|dd|mm)\W.*|{_SYMBOL}")
 # Until 3.1, pandas by default reads 17 digits, leading zeros included. From then on it warns of this option.
-_ALL_DIGITS: Any = {"float_precision": "round_trip"} if pd.__version__.startswith(("2.", "3.0.")) else {}
+_OLD_PANDAS = pd.__version__.startswith(("2.", "3.0."))
 Row = list[str]
 
 
@@ -144,17 +145,18 @@ def read_text(
         na_values=markers,
         keep_default_na=False,
         skipinitialspace=f"{separator} ".encode() in data[:100_000],  # it costs a third more
-        low_memory=False,  # one type a column, and twice as fast for thousands of them
+        low_memory=False,
         skip_blank_lines=not blanks,
-        **_ALL_DIGITS,
+        **({"float_precision": "round_trip"} if _OLD_PANDAS else {}),
     )
     with parse_errors(path, f"table, counting lines from its line {line + 1}"):
-        try:
+        try:  # in chunks, few columns are twice as fast; an old pandas may not check a chunk's first row
             stream.seek(start)
-            frame = parse(stream, names=range(width))
-        except pd.errors.ParserError:  # a later row may end in a remark
+            with warnings.catch_warnings(action="error", category=pd.errors.DtypeWarning):
+                frame = parse(stream, names=range(width), low_memory=width <= _COLUMNS and not _OLD_PANDAS)
+        except (pd.errors.ParserError, pd.errors.DtypeWarning) as error:  # a later remark, or a column's type
             stream.seek(start)
-            frame = parse(stream, names=range(width + 20))
+            frame = parse(stream, names=range(width + 20 * isinstance(error, pd.errors.ParserError)))
     frame = _named(path, frame, header or [""] * (width if separator != " " else kinds.width), kinds, notes)
     return frame, replace(options, decimal=decimal)
 

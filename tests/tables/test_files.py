@@ -14,6 +14,7 @@ import pandas as pd
 import pytest
 from xopen import xopen
 
+from dpr import read_table
 from dpr.cli.read_flags import add_read_flags, read_keywords, read_options
 from dpr.tables.read_options import ReadOptions
 from dpr.tables.table import as_table
@@ -238,3 +239,15 @@ def test_flags_override_saved_options_which_survive_json():
 def test_a_typo_in_the_first_or_last_row_is_not_taken_for_a_header_or_a_total(read, content, cause):
     with pytest.raises(ValueError, match=cause):
         read(content)
+
+
+def test_a_value_far_down_a_long_file_is_read_as_one_near_the_top(tmp_path):
+    def read(row):
+        cells = ["1.5,2,3,4,5,6,7,8"] * 140_000  # pandas parses 65,536 such rows at a time
+        cells[row] = "<0.5,2,3,4,5,6,7,8"
+        (tmp_path / "long.csv").write_text("\n".join(["a,b,c,d,e,f,g,h", *cells]))
+        return read_table(tmp_path / "long.csv")["a"]
+
+    for row in (3, 70_000):
+        values = read(row)
+        assert (values.iloc[row], values.sum()) == (0.25, 1.5 * 139_999 + 0.25)
