@@ -55,7 +55,7 @@ def dpr_call():
     options = {"biases": coin(0.8), "causal": coin(), "return_routing": coin()}
     options |= {"masked": coin(0.3), "top_k": size(patterns) if coin(0.3) else None}
     call = make_call(shape, widths, context, patterns, **options)
-    if options["causal"] and coin():
+    if options["causal"] and max(widths) > 1 and coin():
         call["state"] = torch.ones(shape[0], max(widths) - 1, shape[2])
     trained = draw.choice([0, 0.2, 0.8, 1, 1])
     tensors = [any_layout(tensor.detach().to(draw.choice(dtypes))) for tensor in named_tensors(call).values()]
