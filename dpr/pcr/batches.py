@@ -58,9 +58,10 @@ class Rows(NamedTuple):
 
     def changed(self, change: Callable[[Tensor], Tensor], series: Tensor | None) -> "Rows":
         """With `change` made to each tensor [B, C, ...]."""
-        tensors: list[Any] = [None if tensor is None else change(tensor) for tensor in self[:4]]
+        features, residual = change(self.features), change(self.residual)
+        scale, observed = (None if each is None else change(each) for each in (self.scale, self.observed))
         quantiles = self.quantiles and self.quantiles._replace(errors=change(self.quantiles.errors))
-        return self._make([*tensors, quantiles, series, self.num_series])
+        return Rows(features, scale, residual, observed, quantiles, series, self.num_series)
 
     def masked(self, values: Tensor) -> Tensor:
         return values if self.observed is None else values * self.observed
@@ -86,8 +87,8 @@ class Source:
     tap: Tap
     device: torch.device
     channels: int | None  # if not given, the first batch's
-    names: tuple[str, ...] | None  # if not given and the batches name their series, in the order first seen
-    by_row: bool | None = None  # whether they do; if not given, as in the first batch
+    names: tuple[str, ...] | None  # of the channels
+    by_row: bool | None = None  # whether the batches name their series; if not given, as the first does
 
     def __post_init__(self) -> None:
         if isinstance(self.batches, Iterator):
@@ -98,6 +99,12 @@ class Source:
 
     def __iter__(self) -> Iterator[Rows]:
         return map(self.read, self.unread())
+
+    def find_series(self) -> None:
+        """Learn the channels' names from the batches, if they name their series."""
+        if self.names is None and next(self.unread()).series:
+            self.names = tuple(dict.fromkeys(name for batch in self.unread() for name in batch.series or ()))
+            self.channels = len(self.names)
 
     def halves(self) -> Iterator[tuple[int, Rows]]:
         """Yield the batches in parts: 0 with the first half of each channel's windows, 1 with the rest."""
@@ -173,11 +180,7 @@ class Source:
         rows = Rows(reading.features.to(dtype), scale, residual, observed, quantiles)
 
         if batch.series is not None:
-            if self.names is None:
-                self.names = tuple(
-                    dict.fromkeys(name for each in self.unread() for name in each.series or ())
-                )
-                self.channels = len(self.names)
+            assert self.names is not None
             check_rows(len(batch.series), len(targets), targets.shape[2])
             if unknown := set(batch.series).difference(self.names):
                 raise ValueError(
@@ -187,7 +190,11 @@ class Source:
             return rows._replace(num_series=len(self.names)).changed(lambda t: t.transpose(0, 1), series)
         self.channels = self.channels or rows.channels
         if rows.channels != self.channels:
-            advice = "; give (inputs, targets, series) to say which series each row is" * (rows.channels == 1)
+            advice = (
+                "; give (inputs, targets, series) to say which series each row is"
+                if rows.channels == 1
+                else ""
+            )
             raise ValueError(f"a {self.name} batch has {rows.channels} channels, not {self.channels}{advice}")
         return rows
 

@@ -36,6 +36,7 @@ class Fit:
         self.scores: list[Scores] = []
         self.kept = 0  # counted from 1
 
+        training.find_series()
         moments = collect_moments(training, max_features)
         validation.channels, validation.names, validation.by_row = (
             training.channels,
