@@ -56,14 +56,19 @@ class Task(NamedTuple):
     @classmethod
     def real(cls, folder: Path, name: str) -> "Task":
         file, lookback, horizon = SETS[name]
-        plain = ".txt" in file
-        frame = pd.read_csv(folder / file, sep=r"\s+" if plain else ",", header=None if plain else 0)
-        return cls.of(frame.select_dtypes("number").to_numpy(float), lookback, horizon, file)
+        return cls.of(read_values(folder, name), lookback, horizon, file)
 
     @property
     def sizes(self) -> tuple[int, int, int]:
         """Look-back, horizon and channels."""
         return self.training.lookback, self.training.horizon, self.training.view.shape[2]
+
+
+def read_values(folder: Path, name: str) -> np.ndarray:
+    file = SETS[name][0]
+    plain = ".txt" in file
+    frame = pd.read_csv(folder / file, sep=r"\s+" if plain else ",", header=None if plain else 0)
+    return frame.select_dtypes("number").to_numpy(float)
 
 
 def batches(windows: Windows, most: int | None = None) -> Callable[[], Iterable[tuple[Tensor, Tensor]]]:
@@ -106,9 +111,9 @@ def mse(model: Callable[[Tensor], Tensor], windows: Windows, most: int | None = 
     return sum(error for error, _ in sums) / sum(count for _, count in sums)
 
 
-def record(study: str, **facts: Any) -> None:
+def record(study: str, results: Path = RESULTS, /, **facts: Any) -> None:
     """Print a result, and add it to the results file."""
     line = json.dumps({"study": study, **facts, "cpu": describe_machine()["cpu"], "torch": torch.__version__})
     print(line, flush=True)
-    with RESULTS.open("a") as file:
+    with results.open("a") as file:
         print(line, file=file)
