@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 quietly = @output=$$($(1) 2>&1) || { echo "$$output"; exit 1; }
 PIP := $(BIN)/pip install --no-compile
 
-.PHONY: demo test lint bench gpu release sanitize wheel wheels build build-cpu hosts clean
+.PHONY: demo test lint docs bench gpu release sanitize wheel wheels build build-cpu hosts clean
 
 # On a GPU the demo runs on Triton, so it never needs the CUDA module, which is slow to compile.
 demo:
@@ -25,6 +25,10 @@ lint: .venv/installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# The site goes to build/site, with README.html as its home page. Any warning, such as a broken link, fails.
+docs: .venv/docs-tools
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . build/site
 
 bench: .venv/installed build
 	$(BIN)/pytest benchmarks --benchmark-only --benchmark-columns=median,iqr,rounds
@@ -68,6 +72,12 @@ $(BIN)/pip:
 # These come first, so that the kernels can compile while torch installs.
 .venv/build-tools: | $(BIN)/pip
 	$(call quietly,$(PIP) ninja pybind11)
+	@touch $@
+
+# The site imports none of the code, so this installs the `docs` extra without the package and torch.
+DOCS_EXTRA := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["docs"])
+.venv/docs-tools: pyproject.toml | $(BIN)/pip
+	$(call quietly,$(PIP) $$($(BIN)/python -c '$(DOCS_EXTRA)'))
 	@touch $@
 
 .venv/release-tools: | $(BIN)/pip
