@@ -68,7 +68,7 @@ class Plan:
 
 
 def _openmp_flags() -> list[str]:
-    """Apple's clang has no OpenMP; the kernels then run on one thread."""
+    """Apple's clang has no OpenMP; the kernels then use a pool of their own."""
     probe = [*CXX, "-fopenmp", "-x", "c++", "-", "-o", os.devnull]
     result = subprocess.run(probe, input=b"#include <omp.h>\nint main() {}", capture_output=True)
     return ["-fopenmp"] if result.returncode == 0 else []
@@ -129,8 +129,10 @@ def _plan_cuda(plan: Plan, output: str) -> None:
     if nvcc is None:
         raise SystemExit("nvcc was not found: put it on the PATH, or set CUDA_HOME.")
     numbers = cuda_architectures(nvcc)
-    targets = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in numbers]
-    targets.append(f"-gencode=arch=compute_{numbers[-1]},code=compute_{numbers[-1]}")  # PTX, for later GPUs
+    # Making PTX is most of the work, and from sm_80 on the source is the same, so those GPUs share theirs.
+    ptx = next((number for number in numbers if number >= 80), numbers[-1])
+    targets = [f"-gencode=arch=compute_{min(number, ptx)},code=sm_{number}" for number in numbers]
+    targets.append(f"-gencode=arch=compute_{ptx},code=compute_{ptx}")  # for later GPUs
     jobs = os.environ.get("MAX_JOBS") or "0"  # to nvcc, 0 is every core
     flags = ["-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden", "-Xfatbin=-compress-all"]
     flags += [f"--threads={jobs}", f'-DDPR_ARCHITECTURES="{" ".join(map(str, numbers))}"']

@@ -40,7 +40,7 @@ def _cpu() -> Availability:
         cpu = importlib.import_module("dpr_kernels.runtime.cpu")
     except ImportError as error:
         return Availability(False, f"its module does not load: {error}")
-    threading = "OpenMP" if cpu.kernels.has_openmp else "one thread, as it was built without OpenMP"
+    threading = "OpenMP" if cpu.kernels.has_openmp else "its own threads, as it was built without OpenMP"
     return Availability(True, f"{cpu.instruction_set}, {threading}")
 
 

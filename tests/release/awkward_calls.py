@@ -9,7 +9,7 @@ import sys
 import torch
 
 from dpr_kernels import fused_dpr, sparse_ridge_solve
-from dpr_kernels.ridge.operands import MAX_EXPERTS, count_supports
+from dpr_kernels.ridge.operands import count_supports
 from dpr_kernels.runtime import cpu
 from tests.contract.layouts import LAYOUTS, with_incoming
 from tests.dpr_calls import HALF_TYPES, make_call, named_tensors, run, with_tensors
@@ -65,7 +65,7 @@ def dpr_call():
 
 
 def ridge_call():
-    experts = size(MAX_EXPERTS if coin() else 14)
+    experts = size(130 if coin() else 14)
     k = size(max(k for k in range(1, experts + 1) if count_supports(experts, k) < 20_000))
     count = size(max(2, 10_000 // (count_supports(experts, k) + experts**2)))
     dtypes = [torch.float32, torch.float64]

@@ -14,7 +14,7 @@
 #include "dpr/cpu/folding.h"
 #include "dpr/cpu/input.h"
 #include "dpr/cpu/routing.h"
-#include "dpr/cpu/sums.h"
+#include "dpr/cpu/gradient_sums.h"
 
 namespace dpr::DPR_ISA {
 

@@ -6,7 +6,7 @@
 //                        dw_i = the column sums of G * W_i
 #pragma once
 
-#include "dpr/cpu/sums.h"
+#include "dpr/cpu/gradient_sums.h"
 
 namespace dpr::DPR_ISA {
 

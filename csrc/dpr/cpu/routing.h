@@ -8,7 +8,7 @@
 
 #include "common/gelu.h"
 #include "cpu/math.h"
-#include "dpr/cpu/weights.h"
+#include "dpr/cpu/packed_weights.h"
 
 namespace dpr::DPR_ISA {
 

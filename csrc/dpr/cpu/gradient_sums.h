@@ -2,7 +2,7 @@
 // repeated runs are bitwise equal.
 #pragma once
 
-#include "dpr/cpu/weights.h"
+#include "dpr/cpu/packed_weights.h"
 
 namespace dpr::DPR_ISA {
 
