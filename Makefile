@@ -26,9 +26,10 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# The site goes to build/site, with README.html as its home page. Any warning, such as a broken link, fails.
+# The site goes to build/site. Any warning, such as a broken link, fails.
 docs: .venv/docs-tools
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . build/site
+	cp build/site/README.html build/site/index.html
 
 bench: .venv/installed build
 	$(BIN)/pytest benchmarks --benchmark-only --benchmark-columns=median,iqr,rounds
