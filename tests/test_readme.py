@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from docs import write_api
 from dpr.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -44,11 +45,28 @@ def test_the_commands_run(tmp_path, monkeypatch, capsys):
     assert (tmp_path / "runs/corrected/metrics.json").exists()
 
 
-def test_every_link_in_the_docs_leads_to_a_file():
-    links = [
-        page.parent / target
-        for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
-        for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
-    ]
-    assert links
-    assert [link for link in links if not link.exists()] == []
+def anchors(page):
+    """As GitHub and the site spell a page's headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def prose(page):
+    return re.sub(r"(?s)```.*?```", "", page.read_text("utf-8"))
+
+
+def test_every_link_in_the_docs_leads_to_a_file_and_to_its_heading():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("benchmarks/**/README.md")]
+    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!http)([^)]+)", prose(page))]
+    assert any("#" in link for _, link in links)
+    broken = []
+    for page, link in links:
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{page.name}: {link}")
+    assert broken == []
+
+
+def test_the_api_page_is_current():
+    assert write_api.PAGE.read_text("utf-8") == write_api.page(), "run `python -m docs.write_api`"

@@ -16,6 +16,7 @@ class Block(nn.Module):
     def __init__(self, d_model: int, hidden: int, dropout: float, residual: bool, dpr: nn.Module) -> None:
         super().__init__()
         self.residual = residual
+        # As `conv2d`, oneDNN runs these products a little faster, but their weight gradients far slower.
         self.mlp = nn.Sequential(
             nn.LayerNorm(d_model),
             nn.Linear(d_model, hidden),

@@ -22,10 +22,12 @@ _MOST_PANELS = 24
 
 
 class VolatilityPanel(NamedTuple):
+    """One data set in `volatility_figure`: a standardised channel, and its rolling standard deviation."""
+
     title: str
     caption: str
-    series: pd.Series  # one standardised channel
-    deviation: pd.Series  # its rolling standard deviation
+    series: pd.Series
+    deviation: pd.Series
 
 
 def volatility_figure(panels: Sequence[VolatilityPanel], *, title: str = "") -> Figure:

@@ -25,11 +25,14 @@ def sparse_ridge_solve(
     that holds a NaN or an inf gives NaN. Gradients are those of the solution on its support. To mix experts
     whose values you have, use `sparse_ridge_fit`: an fp32 Gram matrix of raw data loses the answer.
 
+    The test of semi-definiteness allows each entry a relative error of 4e-6 if all of gram's entries are
+    fp32 numbers, and 6e-14 otherwise. An entry under 1e-250 of its problem's largest may count as zero.
+
     Args:
         gram: [..., E, E], fp32 or fp64, with E <= 1024.
         rhs: [..., E], of gram's dtype.
-        k: the most non-zeros. Any k >= E, and any k up to E = 23; else at most 7 at E = 32, 5 at E = 64
-            and 3 at E = 256.
+        k: the most non-zeros. Any k works if E <= 23, and so does any k >= E. Otherwise k may be at most 7
+            at E = 32, 5 at E = 64 and 3 at E = 256.
         ridge: a number, or a tensor [...]. The batch axes of all three broadcast.
         backend: "auto", "reference", "cpu", "triton" or "cuda".
 

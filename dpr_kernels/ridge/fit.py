@@ -24,6 +24,8 @@ def sparse_ridge_fit(
 
     The data need no centring or scaling, and neither autocast nor TF32 changes the result. A problem that
     holds a NaN or an inf gives NaN. Gradients are those of the solution on its support.
+    Each expert's difference from the target is kept in fp64 for the backward pass. Its square must fit in
+    fp64, so those differences should lie between 1e-150 and 1e150.
 
     Args:
         experts: [..., E, T], of any floating dtype from fp16 to fp64.
