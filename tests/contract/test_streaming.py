@@ -55,6 +55,18 @@ def test_the_state_is_a_new_plain_tensor_of_the_latest_inputs(backend):
     assert new.untyped_storage().nbytes() == new.nbytes
 
 
+@torch.no_grad()
+def test_without_gradients_a_state_is_never_changed_and_holds_no_long_chunk():
+    call = make_call((3, 40, 8), (4,), causal=True, masked=True, return_state=True)
+    x, mask, state, kept = call.pop("x"), call.pop("mask"), None, []
+    for chunk, real in zip(x.split([1, 3, 36], 1), mask.split([1, 3, 36], 1), strict=True):
+        _, state = fused_dpr(chunk, **call, mask=real, state=state)
+        kept.append((state, state.clone()))
+        assert state.untyped_storage().nbytes() <= 2 * state.nbytes
+    assert all(torch.equal(*pair) for pair in kept)
+    assert torch.equal(kept[1][0], (x * mask[..., None])[:, 1:4])
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
