@@ -1,18 +1,21 @@
-"""Put a DPR layer before the prediction head of a model that already exists."""
+"""Put DPR into a model that already exists, and load a model that was saved with it."""
 
 import json
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import nn
-from torch.nn.parameter import is_lazy
 
-from dpr.hosts import ddp, neuralforecast, optimiser_hook, transformers
-from dpr.hosts.attachment import Attachment, FollowedByDPR, Link, PrecededByDPR
-from dpr.hosts.heads import Heads, Site, find_heads, width_of
-from dpr.hosts.layout import Layout
-from dpr.hosts.mixins import Mixin, SkipsDPR, mix_in, mix_out, subclass
+from dpr.common.seeding import seeded
+from dpr.hosts import ddp, neuralforecast, optimiser_hook, peft, transformers
+from dpr.hosts.attachment import ARGUMENTS_KEY, Attachment, Layers, disconnect
+from dpr.hosts.example import Example, ExampleInputs
+from dpr.hosts.heads import Heads
+from dpr.hosts.mixins import Mixin, SkipsDPR, mix_in, mix_out, subclass, unmixed
+from dpr.hosts.paths import is_from
+from dpr.hosts.placement import Placement, place, refuse_unsound
 from dpr.layer import DPR
 
 
@@ -20,10 +23,12 @@ def attach_dpr(
     model: nn.Module,
     *,
     head: Heads | None = None,
+    after: Heads | None = None,
     layout: str | None = None,
-    d_model: int | None = None,
+    d_model: int | Sequence[int] | None = None,
+    example_inputs: ExampleInputs | None = None,
     **layer_options: Any,
-) -> DPR:
+) -> Any:
     """Put one DPR layer before a model's prediction head, and return it. Do so before making the optimiser.
 
     The model changes in place, and gives the same outputs until it is trained. The layer becomes its child
@@ -32,83 +37,73 @@ def attach_dpr(
     Args:
         head: the submodule whose input is recalibrated, or its name, in which `*` matches anything.
             The heads of a list share the layer.
-        layout: the axes of that input, from B (windows), C (channels), L (steps or patches) and
+        after: instead of `head`, the submodules whose outputs are recalibrated, each by a layer of its own.
+            The end of a name is enough. The result is then a module that lists the layers.
+        layout: the axes of that tensor, from B (windows), C (channels), L (steps or patches) and
             d (features): "B L d", "B C d L", "B C (L d)", ... By default it ends in L and d.
-        d_model: the size of d, where the head does not tell it.
+        d_model: the size of d, where the model does not tell it. With `after`, it may be a list.
+        example_inputs: a tensor, a tuple of arguments or a dictionary of keywords to run the model on once.
+            It gives d, checks the layout, and shows what enters an unknown model's likely heads.
         layer_options: passed to `DPR`, such as `num_patterns` and `kernel_sizes`.
     """
-    if isinstance(model, nn.Module) and _has_dpr(model):
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}, but should be a torch.nn.Module")
+    if _has_dpr(model):
         raise ValueError(f"this {type(model).__name__} already has DPR, and takes no second layer")
-    site = find_heads(model, head, layout)
-    owner, host = model.get_submodule(site.root), site.host
-    if not site.heads:
-        raise ValueError("DLinear has no hidden state for DPR to recalibrate; PCR can correct it")
-    if getattr(owner, "dpr", None) is not None:
-        raise ValueError(f"this {type(owner).__name__} already uses the name 'dpr'")
-    paths = site.heads[-1:] if host and host.last_only else site.heads
-    axes = Layout("B ... L d" if site.layout is None else site.layout)
-    heads = {owner.get_submodule(path): Link(path, axes) for path in paths}  # a head with two names, once
-    for module, link in heads.items():
-        if any(map(is_lazy, [*module.parameters(False), *module.buffers(False)])):
-            # Its first call sets its class, and so would drop the adapter.
-            raise ValueError(f"head {link.path!r} is lazy: call the model once before attach_dpr")
-
-    defaults: dict[str, Any] = {"kernel_sizes": (3, 7) if "L" in axes.axes else (1,)}
-    if host:
-        defaults = {"kernel_sizes": host.kernel_sizes, "causal": host.autoregressive}
-    weights = (p for module in (*heads, owner) for p in module.parameters() if p.is_floating_point())
-    if (weight := next(weights, None)) is not None:
-        defaults |= {"device": weight.device, "dtype": weight.dtype}
-    layer = DPR(_width(owner, site, axes) if d_model is None else d_model, **defaults | layer_options)
-    groups = ddp.process_groups(model, owner)
-
-    # Nothing below can fail, so a refusal leaves the model as it was.
-    owner.dpr = layer.train(owner.training)
-    if mixin := _mixin_for(owner):
-        mix_in(owner, mixin)
-    for module, link in heads.items():
-        vars(module).update(_dpr_layer=layer, _dpr_link=link)
-        mix_in(module, FollowedByDPR if host and host.autoregressive else PrecededByDPR)
-    arguments = {"head": site.heads, "layout": axes.text, "d_model": layer.d_model}
-    arguments |= {name: value for name, value in layer_options.items() if name not in ("device", "dtype")}
-    vars(owner)["_dpr_attachment"] = Attachment(owner, list(heads.values()), arguments)
-    ddp.synchronise(layer, groups)
-    optimiser_hook.add_owner(owner)
+    example = None if example_inputs is None else Example(model, example_inputs)
+    placement = place(
+        model, head=head, after=after, layout=layout, d_model=d_model, example=example, **layer_options
+    )
+    refuse_unsound(placement)
+    layer = _install(model, placement)
+    for initial in neuralforecast.renew_initial_models(placement.owner):
+        if not _has_dpr(initial):
+            with seeded(0, placement.layers[0].gamma.device):
+                _restore(initial, placement.arguments).load_state_dict(layer.state_dict())
     return layer
 
 
-def detach_dpr(model: nn.Module) -> DPR:
-    """Undo `attach_dpr`, and return the layer."""
+def detach_dpr(model: nn.Module) -> Any:
+    """Undo `attach_dpr`, and return what it returned."""
     owners: list[Any] = [module for module in model.modules() if "_dpr_attachment" in vars(module)]
     if len(owners) != 1:
         advice = ": pass one model at a time" if owners else ""
         raise ValueError(f"this {type(model).__name__} has {len(owners) or 'no'} attached DPR layers{advice}")
     owner = owners[0]
+    for initial in neuralforecast.renew_initial_models(owner):
+        if _has_dpr(initial):
+            detach_dpr(initial)
     attachment = vars(owner).pop("_dpr_attachment")
     ddp.stop_synchronising(attachment.layer)
     optimiser_hook.remove(owner, attachment.layer)
-    for handle in attachment.handles:
-        handle.remove()
+    attachment.remove()
     for module in owner.modules():
         if "_dpr_link" in vars(module):
-            del vars(module)["_dpr_layer"], vars(module)["_dpr_link"]
-            mix_out(module)
+            disconnect(module)
     mix_out(owner)
-    return owner._modules.pop("dpr", attachment.layer)  # which the user may have deleted
+    child = owner._modules.pop("dpr", attachment.layer)  # which the user may have deleted
+    return peft.release_layer(child, peft.holder_of(model, owner))
+
+
+def load_lightning(model_class: type, path: str | os.PathLike[str], **options: Any) -> Any:
+    """Lightning's `model_class.load_from_checkpoint` for a module that was saved with DPR."""
+    return subclass(_LoadedWithDPR, unmixed(model_class)).load_from_checkpoint(path, **options)
 
 
 def load_neuralforecast(path: str | os.PathLike[str], **options: Any) -> Any:
     """`NeuralForecast.load` for a local folder in which some models have DPR."""
+    if any(Path(path).glob("*.ckpt")):
+        return neuralforecast.load_checkpoints(Path(path), _LoadedWithDPR, **options)
     forecaster, adapted = neuralforecast.load(Path(path), **options)
     for model, arguments, weights in adapted:
-        attach_dpr(model, **arguments).load_state_dict(weights)
+        _restore(model, arguments).load_state_dict(weights)
     return forecaster
 
 
 def load_pretrained(model_class: type, path: str | os.PathLike[str], **options: Any) -> Any:
     """transformers' `model_class.from_pretrained` for a model that was saved with DPR."""
     options[transformers.WEIGHTS_KEY] = None
-    return subclass(_BuiltWithDPR, model_class).from_pretrained(path, **options)
+    return subclass(_BuiltWithDPR, unmixed(model_class)).from_pretrained(path, **options)
 
 
 class _BuiltWithDPR(Mixin):
@@ -119,7 +114,44 @@ class _BuiltWithDPR(Mixin):
         arguments = vars(config).pop("dpr", None)
         self.__init__(config, *args, **kwargs)
         if arguments and not _has_dpr(self):
-            attach_dpr(self, **json.loads(arguments))
+            _restore(self, json.loads(arguments))
+
+
+class _LoadedWithDPR(Mixin):
+    """Attaches the layers that a state dict's metadata describes, just before their weights are loaded."""
+
+    def load_state_dict(self: Any, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        mix_out(self)
+        for path, metadata in getattr(state_dict, "_metadata", {}).items():
+            if ARGUMENTS_KEY in metadata and not _has_dpr(owner := self.get_submodule(path)):
+                _restore(owner, json.loads(metadata[ARGUMENTS_KEY]))
+        return self.load_state_dict(state_dict, *args, **kwargs)
+
+
+def _restore(owner: nn.Module, arguments: dict[str, Any]) -> nn.Module:
+    """Attach as was done before. A model that has been trained is not refused."""
+    return _install(owner, place(owner, **arguments))
+
+
+def _install(model: nn.Module, placement: Placement) -> nn.Module:
+    owner, _, links, layers, arguments = placement
+    groups, holder = ddp.process_groups(model, owner), peft.holder_of(model, owner)
+    if holder is not None:
+        peft.refuse_if_dropped(holder)
+
+    # Nothing below can fail, so a refusal leaves the model as it was.
+    layer = Layers(layers) if "after" in arguments else layers[0]
+    owner.dpr = layer.train(owner.training)
+    if mixin := _mixin_for(owner):
+        mix_in(owner, mixin)
+    for module, link in links.items():
+        link.connect(module, layer)
+    vars(owner)["_dpr_attachment"] = Attachment(owner, list(links.values()), arguments)
+    ddp.synchronise(layer, groups)
+    if holder is not None:
+        peft.register_layer(owner, holder)
+    optimiser_hook.add_owner(owner)
+    return layer
 
 
 def _has_dpr(model: nn.Module) -> bool:
@@ -128,28 +160,8 @@ def _has_dpr(model: nn.Module) -> bool:
 
 
 def _mixin_for(owner: nn.Module) -> type[Mixin] | None:
-    packages = {cls.__module__.partition(".")[0] for cls in type(owner).__mro__}
-    if "neuralforecast" in packages and hasattr(owner, "serialize"):
+    if is_from(owner, "neuralforecast") and hasattr(owner, "serialize"):
         return neuralforecast.SavesDPR
-    if "transformers" in packages and hasattr(owner, "save_pretrained"):
+    if is_from(owner, "transformers") and hasattr(owner, "save_pretrained"):
         return transformers.SavesDPR
     return SkipsDPR if isinstance(owner, (nn.Sequential, nn.ModuleList)) else None
-
-
-def _width(owner: nn.Module, site: Site, axes: Layout) -> int:
-    width = None
-    if site.host and site.host.width:
-        width = width_of(owner, site.host.width)
-    elif "d" in axes.groups:
-        first = owner.get_submodule(site.heads[0])
-        while isinstance(first, nn.Sequential) and len(first):
-            first = next((step for step in first if not isinstance(step, nn.Dropout)), first[0])
-        if axes.groups[-1] == "d":
-            width = getattr(first, "in_features", None) or getattr(first, "normalized_shape", [None])[-1]
-        elif axes.groups[-2] == "d":
-            width = getattr(first, "in_channels", None)
-    if not width:
-        raise ValueError(
-            f"the size of d in layout {axes.text!r} cannot be told from head {site.heads[0]!r}: pass d_model="
-        )
-    return width

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -15,6 +15,7 @@ from dpr_kernels import backend_for, fused_dpr
 
 torch.fx.wrap("fused_dpr")  # `symbolic_trace` records one call, and does not look inside
 
+_HALF_TYPES = (torch.float16, torch.bfloat16)
 _OPERANDS = ("proj_weight", "proj_bias", "centroids", "basis", "tau", "gamma")
 # Each parameter's name in the code of the paper's authors, and here.
 _AUTHORS_NAMES = {
@@ -45,6 +46,7 @@ class DPR(nn.Module):
     """
 
     _records: tuple[list[Tensor], ...] = ()  # one for each open `record_routing`
+    keeps_fp32 = False  # whatever half type its model is cast to or loaded from; `attach_dpr` sets it
 
     def __init__(
         self,
@@ -137,6 +139,13 @@ class DPR(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_records": ()}  # a copy would go on recording for ever
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        def unrounded(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            return tensor.to(result.device, torch.float32) if result.dtype in _HALF_TYPES else result
+
+        return super()._apply(unrounded if self.keeps_fp32 else fn, recurse)
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         names = dict(_AUTHORS_NAMES)
         for i in range(len(self.kernel_sizes)):
@@ -145,6 +154,9 @@ class DPR(nn.Module):
         for theirs, ours in names.items():
             if prefix + theirs in state_dict and prefix + ours not in state_dict:
                 state_dict[prefix + ours] = state_dict.pop(prefix + theirs)
+        for key, value in state_dict.items() if self.keeps_fp32 else ():
+            if key.startswith(prefix) and getattr(value, "dtype", None) in _HALF_TYPES:
+                state_dict[key] = value.float()  # as `assign=True` would take its dtype
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _apply_op(self, x: Tensor, return_routing: bool, *rest: Any) -> Any:

@@ -67,13 +67,13 @@ def mix_in(module: nn.Module, mixin: type[Mixin]) -> None:
 
 
 def mix_out(module: nn.Module) -> None:
-    module.__class__ = _unmixed(type(module))
+    module.__class__ = unmixed(type(module))
 
 
-def _unmixed(cls: type) -> type:
+def unmixed(cls: type) -> type:
     if not issubclass(cls, Mixin):
         return cls
     if Mixin in cls.__bases__[0].__bases__:
         return cls.__bases__[1]
     # A parametrisation or FSDP has put a subclass of its own on top.
-    return type(cls.__name__, tuple(map(_unmixed, cls.__bases__)), dict(vars(cls)))
+    return type(cls.__name__, tuple(map(unmixed, cls.__bases__)), dict(vars(cls)))

@@ -2,11 +2,13 @@
 
 Its loader rebuilds each model from the constructor's arguments, and drops weights that it does not expect
 without a word. So an adapted model saves a header that this loader refuses, under a class name that says
-which loader to use.
+which loader to use. Up to version 3.2 it saves a state dict, and refuses the layer's weights by itself.
 """
 
+import copy
 import json
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +16,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dpr.hosts.mixins import Mixin
+from dpr.hosts.mixins import Mixin, subclass
+from dpr.hosts.optimiser_hook import live_instances
+from dpr.hosts.paths import is_from
 
 _NOTICE = " with DPR (load it with load_neuralforecast from dpr.adapter)"
 
@@ -33,7 +37,7 @@ class SavesDPR(Mixin):
 
 def load(folder: Path, **options: Any) -> tuple[Any, list[tuple[nn.Module, dict, dict[str, Tensor]]]]:
     """Return the forecaster without adapters, and each adapted model, its arguments and its DPR weights."""
-    from neuralforecast import NeuralForecast  # type: ignore[import-not-found, unused-ignore]
+    from neuralforecast import NeuralForecast  # type: ignore[import-not-found, import-untyped, unused-ignore]
 
     adapters = []
     with tempfile.TemporaryDirectory() as plain:
@@ -50,6 +54,32 @@ def load(folder: Path, **options: Any) -> tuple[Any, list[tuple[nn.Module, dict,
     return forecaster, [
         (models[i], arguments, weights) for i, arguments, weights in adapters for models in lists
     ]
+
+
+def load_checkpoints(folder: Path, mixin: type[Mixin], **options: Any) -> Any:
+    """Load a folder of version 3.2 or earlier, with the mixin in the class of each model that is rebuilt."""
+    from unittest.mock import patch
+
+    from neuralforecast import core  # type: ignore[import-not-found, import-untyped, unused-ignore]
+
+    classes = {name: subclass(mixin, kind) for name, kind in core.MODEL_FILENAME_DICT.items()}
+    with patch.dict(core.MODEL_FILENAME_DICT, classes):
+        return core.NeuralForecast.load(str(folder), **options)
+
+
+def renew_initial_models(model: nn.Module) -> Iterator[nn.Module]:
+    """What `use_init_models=True` would put in this model's place, in each forecaster that runs it.
+
+    That is the user's own object, which may serve as a baseline too. So the forecaster gets a copy to change.
+    """
+    if not is_from(model, "neuralforecast"):
+        return
+    for forecaster in live_instances(sys.modules["neuralforecast"].NeuralForecast):
+        for index, running in enumerate(vars(forecaster).get("models", ())):
+            if running is model and index < len(forecaster.models_init):
+                initial = forecaster.models_init = list(forecaster.models_init)
+                initial[index] = copy.deepcopy(initial[index])
+                yield initial[index]
 
 
 def _model_files(folder: Path) -> Iterator[Path]:

@@ -3,6 +3,7 @@
 A host's runner makes the optimiser itself, so no narrower hook would reach it. The hook has two jobs.
 
 It refuses a stale optimiser: one that listed the model's parameters before the layer was among them.
+It also refuses to train on where peft has frozen the layer, or would leave it out of its files.
 
 It keeps the host's weight decay off the layer. gamma starts at 0 and multiplies the basis, so the layer's
 gradients start near 0. Decay that is added to the gradient outweighs them, and Adam then takes the whole
@@ -19,7 +20,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from dpr.layer import DPR
+from dpr.hosts import peft
+from dpr.layer import DPR, dpr_layers
 
 _LAYERS: WeakSet[nn.Module] = WeakSet()  # every attached layer, copies included
 _OWNERS: WeakSet[nn.Module] = WeakSet()  # the models that got theirs late, from `attach_dpr`
@@ -42,7 +44,7 @@ def add_owner(owner: nn.Module) -> None:
 
 def remove(owner: nn.Module, layer: nn.Module) -> None:
     _OWNERS.discard(owner)
-    _LAYERS.discard(layer)
+    _LAYERS.difference_update({layer, owner._modules.get("dpr", layer)})
     _remove_hook_if_idle()
 
 
@@ -98,17 +100,30 @@ def _split_off_layers(group: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _refuse_if_stale(optimiser: Optimizer) -> None:
-    """Raise if the optimiser trains an owner, and none trains that owner's layer."""
+    """Raise if the optimiser trains an owner whose layer would never learn, or would not be saved."""
     for owner in list(_OWNERS):
-        layer = getattr(owner, "dpr", None)
-        if not isinstance(layer, DPR) or not _trains(optimiser, owner) or _trains(optimiser, layer):
+        child = owner._modules.get("dpr")
+        if child is None or not _trains(optimiser, owner):
             continue
-        untrained = layer.gamma.requires_grad and (layer.gamma == layer.initial_gamma).all()
-        if untrained and not any(_trains(other, layer) for other in live_instances(Optimizer)):
+        _LAYERS.add(child)  # peft may have put a wrapper there, with a copy that it trains
+        layers = dpr_layers(child)
+        trainable = [layer for layer in layers if layer.gamma.requires_grad]
+        if peft.leaves_out_layer(owner) and (trainable or _untrained(layers)):
+            raise RuntimeError(
+                f"peft would not train and save the DPR layer of this {type(owner).__name__}: call "
+                "attach_dpr on the model that peft returns, or put 'dpr' in the modules_to_save of its config"
+            )
+        if _trains(optimiser, child) or not trainable or not _untrained(trainable):
+            continue
+        if not any(_trains(other, child) for other in live_instances(Optimizer)):
             raise RuntimeError(
                 f"no optimiser has the DPR layer of this {type(owner).__name__}, so it would never learn: "
                 "make the optimiser after attach_dpr, or freeze the layer with dpr.requires_grad_(False)"
             )
+
+
+def _untrained(layers: list[DPR]) -> bool:
+    return bool(layers) and all((layer.gamma == layer.initial_gamma).all() for layer in layers)
 
 
 def _trains(optimiser: Optimizer, module: nn.Module) -> bool:

@@ -6,7 +6,9 @@ model's config names a file of weights that the loader refuses, in words that sa
 
 from typing import Any
 
+from dpr.hosts import peft
 from dpr.hosts.mixins import Mixin, mix_in, mix_out
+from dpr.layer import DPR
 
 WEIGHTS_KEY = "transformers_weights"
 _NOTICE = "(this model has DPR: load it with load_pretrained from dpr.adapter)"
@@ -26,8 +28,18 @@ class SavesDPR(Mixin):
     def _init_weights(self: Any, module: Any) -> None:
         """`from_pretrained` calls this for what a checkpoint lacks, and keeps it from what was loaded."""
         super()._init_weights(module)  # type: ignore[misc]
-        if module is self.dpr and self._dpr_attachment.unset:
-            self.dpr.reset_parameters()
+        if isinstance(module, DPR) and self._dpr_attachment.unset:
+            module.reset_parameters()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "peft_config":  # the last thing that peft does to a model that it adapts
+            peft.after_injection(self)
+
+    def __delattr__(self: Any, name: str) -> None:
+        super().__delattr__(name)
+        if name == "peft_config":  # and to one that it has merged or unloaded
+            self._dpr_attachment.relink(self, ())
 
 
 class _NamesNoWeights(Mixin):

@@ -90,7 +90,7 @@ def test_the_layer_takes_the_heads_width_device_and_dtype():
         ({"head": "head", "layout": "B L"}, "should name d"),
         ({"head": "head", "layout": "B (L d"}, "should name d"),
         ({"head": "head", "layout": "(B L) d"}, "may join only"),
-        ({"head": "head", "layout": "B C (L d)"}, "pass d_model="),
+        ({"head": "head", "layout": "B C (L d)"}, "pass d_model"),
         ({"head": "head", "num_patterns": 0}, "num_patterns"),
     ],
 )

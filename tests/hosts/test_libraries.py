@@ -13,12 +13,17 @@ import pytest
 import torch
 
 from dpr import attach_dpr, detach_dpr
-from dpr.adapter import load_neuralforecast, load_pretrained
+from dpr.adapter import load_lightning, load_neuralforecast, load_pretrained
 from dpr.hosts.registry import HOSTS
 from dpr.hosts.tap import Tap
 from tests.hosts import zoo
 from tests.hosts.zoo import LINEAR, PLACES, B, C, D, H, L, build, by_hand, library, randomise
 
+AUTOREGRESSIVE = ["transformers-Informer", "transformers-TimeSeriesTransformer"]
+CHRONOS = ["chronos-Bolt", "chronos-2"]
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+BRIEF = QUIET | {"max_steps": 2, "val_check_steps": 2, "windows_batch_size": 4, "learning_rate": 0.1}
+SINE = pd.DataFrame({"unique_id": 0, "ds": range(80), "y": np.sin(np.arange(80.0))})
 VARIANTS = [
     ("tslib-Informer", {"task_name": "short_term_forecast"}),
     ("tslib-TimeMixer", {"channel_independence": 0, "use_norm": 0}),
@@ -119,7 +124,7 @@ def test_dlinear_takes_no_adapter_and_its_features_are_its_window(host):
     assert reading.scale is None
 
 
-@each([case for case in ADAPTED if not case[0].startswith(("transformers-Informer", "chronos"))])
+@each([case for case in ADAPTED if case[0] not in AUTOREGRESSIVE + CHRONOS])
 def test_the_tap_reads_the_forecast_and_the_real_scale(host, options):
     case = build(host, **options)
     model, args, kwargs = case
@@ -192,14 +197,153 @@ def test_the_tap_returns_the_hosts_own_kind_of_output():
         Tap(model).read(model, **inputs, return_dict=False)
 
 
-def test_an_autoregressive_host_sees_no_future_and_generates_as_it_trains():
-    model, _, inputs = build("transformers-Informer", attention_type="full", num_parallel_samples=1)
-    randomise(attach_dpr(model.eval()))
+@pytest.mark.parametrize("host", AUTOREGRESSIVE)
+@pytest.mark.parametrize(
+    "place", [{}, {"head": "parameter_projection", "causal": True}, {"after": "decoder.layers.*"}], ids=str
+)
+def test_an_autoregressive_host_sees_no_future_and_generates_as_it_trains(host, place):
+    model, _, inputs = build(host, attention_type="full", num_parallel_samples=1)
+    with pytest.raises(ValueError, match="one step at a time in generate"):
+        attach_dpr(model, head="parameter_projection", d_model=D)
+    randomise(attach_dpr(model.eval(), **place))
     steps = []
     with model.parameter_projection.register_forward_hook(lambda _, __, params: steps.append(params[1])):
         sample = model.generate(**{key: x for key, x in inputs.items() if key != "future_values"}).sequences
     taught = model(**inputs | {"future_values": sample[:, 0]}).params[1]
     torch.testing.assert_close(torch.cat(steps, 1), taught, atol=1e-4, rtol=1e-4)
+
+
+def test_a_causal_layer_is_refused_where_generation_uses_a_cache():
+    package = library("transformers")
+    model = package.GPT2LMHeadModel(package.GPT2Config(vocab_size=4, n_embd=D, n_layer=1, n_head=1))
+    for place in {"head": "lm_head"}, {"after": "h.*"}:
+        with pytest.raises(ValueError, match="one step without its history"):
+            attach_dpr(model, causal=True, **place)
+    attach_dpr(model, head="lm_head", causal=True, kernel_sizes=(1,))
+
+
+@pytest.mark.parametrize("host", CHRONOS)
+@pytest.mark.parametrize("after", ["encoder.block.*", "encoder", "encoder.block.*.layer.0"])
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_layers_inside_chronos_do_not_see_its_padding(host, after, attention):
+    model, (context,), _ = build(host, attn_implementation=attention)
+    short, padded = context[:, 12:], context.clone()
+    padded[:, :12] = torch.nan
+    before = model.eval()(padded).quantile_preds
+    with pytest.raises(ValueError, match="not told which tokens are padding"):
+        attach_dpr(model, after="encoder.final_layer_norm", d_model=D, kernel_sizes=(3,))
+    layers = attach_dpr(model, after=after)
+    assert torch.equal(model(padded).quantile_preds, before)
+    assert randomise(layers)[0].kernel_sizes == (3, 7)
+    assert not torch.allclose(model(padded).quantile_preds, before, atol=1e-2)
+    torch.testing.assert_close(
+        model(padded).quantile_preds, model(short).quantile_preds, atol=1e-3, rtol=1e-3
+    )
+
+
+def test_a_named_head_of_chronos_takes_the_weights_that_were_saved_for_it():
+    assert attach_dpr(build("chronos-Bolt").model, head="output_patch_embedding").kernel_sizes == (3, 7)
+
+
+def test_ttms_flattened_head_is_refused_in_the_default_layout():
+    case = build("tsfm-TinyTimeMixer")
+    with pytest.raises(ValueError, match="look like the model's channels"):
+        attach_dpr(case.model, head="head.base_forecast_block", example_inputs=case.kwargs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("place", [{}, {"after": "encoder.block.*"}], ids=str)
+def test_a_half_precision_host_saves_and_loads_its_layers_in_fp32(dtype, place, tmp_path):
+    case = build("chronos-Bolt")
+    layer = randomise(attach_dpr(case.model.eval().to(dtype), **place))
+    case.model.save_pretrained(tmp_path)
+    for options in {}, {"dtype": dtype}:
+        loaded = load_pretrained(type(case.model), tmp_path, use_kernels=False, **options)
+        assert loaded.dtype == dtype
+        torch.testing.assert_close(loaded.dpr.state_dict(), layer.state_dict(), atol=0, rtol=0)
+
+
+def with_lora(model, **options):
+    peft = library("peft")
+    return peft.get_peft_model(model, peft.LoraConfig(**{"r": 2, "target_modules": ["fc1"]} | options))
+
+
+def train_briefly(case, model):
+    optimiser = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 0.1)
+    for _ in range(3):
+        optimiser.zero_grad()
+        case(model).square().mean().backward()
+        optimiser.step()
+
+
+@pytest.mark.parametrize("peft_first", [True, False])
+@pytest.mark.parametrize(
+    ("place", "options"),
+    [
+        ({}, {}),
+        ({}, {"modules_to_save": ["dpr"]}),
+        ({}, {"modules_to_save": ["head"]}),
+        ({"after": "mixers.*"}, {}),
+        ({"after": "fc1"}, {}),
+        (
+            {"head": "head.base_forecast_block", "layout": "B C (L d)", "d_model": D},
+            {"target_modules": ["base_forecast_block"]},
+        ),
+    ],
+    ids=str,
+)
+def test_peft_trains_saves_loads_and_merges_the_layer(peft_first, place, options, tmp_path):
+    case, peft = build("transformers-PatchTSMixer"), library("peft")
+    base, before = copy.deepcopy(case.model.eval()), case()
+    if peft_first:
+        layer = attach_dpr(model := with_lora(case.model, **options), **place)
+    else:
+        layer, model = attach_dpr(case.model, **place), with_lora(case.model, **options)
+    train_briefly(case, model.eval())
+    assert all(p.any() for name, p in layer.named_parameters() if name.endswith("gamma"))
+    trained = case(model)
+    with model.disable_adapter():
+        assert torch.equal(case(model), before)
+
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="call attach_dpr on the base model first"):
+        attach_dpr(peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path), **place)
+    attach_dpr(base, **place)
+    assert torch.equal(case(peft.PeftModel.from_pretrained(base, tmp_path)), trained)
+    merged = model.merge_and_unload()
+    torch.testing.assert_close(case(merged.forward), trained, atol=1e-3, rtol=1e-3)
+    assert detach_dpr(merged) is layer
+
+
+def test_lora_weights_without_dpr_load_onto_a_model_with_it(tmp_path):
+    case, peft = build("transformers-PatchTSMixer"), library("peft")
+    model = with_lora(copy.deepcopy(case.model), init_lora_weights=False).eval()
+    bare = attach_dpr(model).state_dict(prefix="base_model.model.dpr.")
+    model.load_state_dict({key: x for key, x in model.state_dict().items() if ".dpr." not in key} | bare)
+    detach_dpr(model)
+    model.save_pretrained(tmp_path)
+    attach_dpr(case.model)
+    loaded = peft.PeftModel.from_pretrained(case.model, tmp_path, is_trainable=True).eval()
+    assert torch.equal(case(loaded), case(model))
+    with pytest.raises(RuntimeError, match="call attach_dpr on the model that peft returns"):
+        train_briefly(case, loaded)
+
+
+def test_peft_on_any_other_model_keeps_the_layer_or_names_the_cure(tmp_path):
+    case, lora = build("built_in-ITransformer"), {"target_modules": ["head"]}
+    models = [copy.deepcopy(case.model.eval()) for _ in range(3)]
+    for model in models:
+        attach_dpr(model)
+    with pytest.raises(RuntimeError, match="put 'dpr' in the modules_to_save"):
+        train_briefly(case, with_lora(models[0], **lora))
+    listed, late = with_lora(models[1], modules_to_save=["dpr"], **lora), with_lora(case.model, **lora)
+    attach_dpr(late)
+    for model in listed, late:
+        train_briefly(case, model)
+        assert model.dpr.gamma != 0
+        model.save_pretrained(tmp_path)
+        loaded = library("peft").PeftModel.from_pretrained(copy.deepcopy(models[2]), tmp_path)
+        assert torch.equal(case(loaded), case(model))
 
 
 def test_transformers_trains_resumes_saves_and_reloads(tmp_path):
@@ -245,18 +389,60 @@ def test_transformers_loads_a_subclass_that_attaches(name, tmp_path, nan_filled)
 
 
 def test_neuralforecast_fits_saves_and_reloads(tmp_path):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    quiet |= {"max_steps": 2, "val_check_steps": 2, "windows_batch_size": 4, "learning_rate": 0.1}
-    models = [build(f"neuralforecast-{name}", **quiet).model for name in ("PatchTST", "DLinear")]
+    models = [build(f"neuralforecast-{name}", **BRIEF).model for name in ("PatchTST", "DLinear")]
     attach_dpr(models[0], num_patterns=3, kernel_sizes=(3,), causal=True)
     forecaster = library("neuralforecast").NeuralForecast(models, freq=1)
-    forecaster.fit(pd.DataFrame({"unique_id": 0, "ds": range(80), "y": np.sin(np.arange(80.0))}))
+    forecaster.fit(SINE)
     assert forecaster.models[0].dpr.gamma != 0
     forecaster.save(str(tmp_path))
     with pytest.warns(match="load_neuralforecast"), pytest.raises(Exception, match=r"unexpected keys \['dpr"):
         type(forecaster).load(str(tmp_path))
     loaded = load_neuralforecast(tmp_path).predict()
     pd.testing.assert_frame_equal(loaded, forecaster.predict(), check_like=True, check_exact=True)
+
+
+def test_neuralforecast_starts_again_with_the_adapter_and_leaves_the_users_model_alone():
+    models = [build("neuralforecast-PatchTST", **BRIEF).model]
+    forecaster = library("neuralforecast").NeuralForecast(models, freq=1)
+    attach_dpr(forecaster.models[0], num_patterns=3)
+    forecaster.fit(SINE, use_init_models=True)
+    assert forecaster.models[0].dpr.num_patterns == 3
+    assert forecaster.models[0].dpr.gamma != 0
+    detach_dpr(forecaster.models[0])
+    assert not any(hasattr(model, "dpr") for model in (*models, *forecaster.models_init))
+
+
+def test_neuralforecast_loads_the_files_of_version_3_2(tmp_path):
+    case = build("neuralforecast-PatchTST")
+    randomise(attach_dpr(case.model.eval(), causal=True, kernel_sizes=(3,)))
+    content = {"hyper_parameters": dict(case.model.hparams), "state_dict": case.model.state_dict()}
+    torch.save(content, tmp_path / "PatchTST_0.ckpt")
+    for name, value in (
+        ("alias_to_model", {"PatchTST": "patchtst"}),
+        ("configuration", {"freq": 1, "_fitted": True}),
+    ):
+        (tmp_path / f"{name}.pkl").write_bytes(pickle.dumps(value))
+    assert torch.equal(case(load_neuralforecast(tmp_path, allow_pickle=True).models[0].eval()), case())
+
+
+@pytest.mark.parametrize("place", [{"causal": True, "kernel_sizes": (3,)}, {"after": "embed"}], ids=str)
+def test_a_lightning_checkpoint_loads_with_its_adapter(place, tmp_path):
+    lightning = library("pytorch_lightning")
+
+    class Module(lightning.LightningModule):
+        def __init__(self, name):
+            super().__init__()
+            self.save_hyperparameters()
+            self.net = build(name).model
+
+    case, module = build("built_in-ITransformer"), Module("built_in-ITransformer")
+    randomise(attach_dpr(module.net, **place))
+    trainer = lightning.Trainer(**QUIET)
+    trainer.strategy.connect(module)
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    loaded = load_lightning(Module, tmp_path / "last.ckpt", weights_only=True)
+    assert type(loaded) is Module
+    assert torch.equal(case(loaded.net.eval()), case(module.net.eval()))
 
 
 def test_basicts_trains_and_saves_under_its_default_decay(tmp_path, monkeypatch):

@@ -73,13 +73,34 @@ def test_each_model_of_a_parent_has_its_own_layer(x):
         attach_dpr(parent[0], head="head")
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
-def test_a_later_cast_takes_the_layer_along(x, dtype):
+@pytest.mark.parametrize(("dtype", "kept"), [(torch.float16, torch.float32), (torch.float64, torch.float64)])
+def test_a_later_cast_takes_the_layer_along_but_not_below_fp32(x, dtype, kept):
     model = Net()
     layer = randomise(attach_dpr(model, head="head"))
     expected = model(x).to(dtype)
     torch.testing.assert_close(model.to(dtype)(x.to(dtype)), expected, atol=0.02, rtol=0)
-    assert {p.dtype for p in layer.parameters()} == {dtype}
+    assert {p.dtype for p in layer.parameters()} == {kept}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("cast_first", [True, False])
+def test_the_layer_of_a_half_precision_host_trains_in_fp32(x, dtype, cast_first):
+    model = Net().to(dtype if cast_first else torch.float32).requires_grad_(False)
+    layer = attach_dpr(model, head="head", gamma=0.5)
+    basis, optimiser = layer.basis.clone(), torch.optim.AdamW(layer.parameters(), 1e-3, weight_decay=0)
+    assert model.to(dtype)(x.to(dtype)).dtype == dtype
+    assert torch.equal(layer.basis, basis)
+    model(x.to(dtype)).float().square().sum().backward()
+    optimiser.step()
+    assert layer.tau != 1
+    assert all(p.isfinite().all() for p in layer.parameters())
+    model.load_state_dict({key: value.to(dtype) for key, value in model.state_dict().items()}, assign=True)
+    assert {p.dtype for p in layer.parameters()} == {torch.float32}
+
+
+def test_a_half_type_that_is_asked_for_is_kept():
+    layer = attach_dpr(Net(), head="head", dtype=torch.bfloat16)
+    assert layer.to("cpu").gamma.dtype == torch.bfloat16
 
 
 def test_a_parametrised_head_keeps_and_loses_the_adapter_apart_from_its_parametrisation(x):

@@ -217,6 +217,7 @@ PLACES = {
     "transformers-Informer": (["parameter_projection"], as_it_is, STEPS),
     "transformers-PatchTSMixer": (["head.base_forecast_block"], flattened, STEPS),
     "transformers-PatchTST": (["head"], as_it_is, POINT),
+    "transformers-TimeSeriesTransformer": (["parameter_projection"], as_it_is, STEPS),
     "tsfm-TinyTimeMixer": (["head.base_forecast_block"], flattened, STEPS),
 }
 LINEAR = ["built_in-DLinear", "tslib-DLinear", "basicts-DLinear", "neuralforecast-DLinear"]
