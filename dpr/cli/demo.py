@@ -39,7 +39,7 @@ def _forecast_co2(picture: Path) -> None:
     save = figure_saver(picture)
     series = co2.load_pandas().data["co2"].rename("CO2 (ppm)")
     past, last_year = series.iloc[:-_HORIZON], series.iloc[-_HORIZON:]
-    forecaster = Forecaster(_HORIZON, _LOOKBACK).fit(past.to_frame())
+    forecaster = Forecaster(_HORIZON, _LOOKBACK, "dprnet").fit(past.to_frame())
     predicted = forecaster.predict(past.to_frame(), level=_LEVEL)
     forecast, lower, upper = (column for _, column in predicted.items())
 

@@ -1,4 +1,4 @@
-"""Train a forecaster on a file, and score it on the file's last rows against three baselines.
+"""Train a forecaster on a file, and score it on the file's last rows against simpler ones.
 
 The file is CSV, TSV, Parquet or Excel, wide or long, and may have missing values.
 """
@@ -9,7 +9,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from dpr.cli.read_flags import add_read_flags, read_options
+from dpr.cli.read_flags import LEVELS, add_read_flags, read_options
 from dpr.cli.save_run import save_run
 from dpr.cli.terminal import note
 
@@ -29,16 +29,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--horizon", metavar="H", type=int, required=True, help="rows to forecast")
     add("--out", metavar="RUN", type=Path, required=True, help="folder for the model, metrics and pictures")
     add("--lookback", metavar="L", type=int, help="rows a forecast is made from (chosen to suit the file)")
-    add("--level", metavar="P", type=float, default=80, help="the pictured interval's level, in %% (80)")
+    add("--level", help="the pictured interval's level, in %% (80); several as 80,95", **LEVELS)
     add("--protocol", choices=("paper", "tslib"), help="split a benchmark as these do (otherwise 7:1:2)")
     add("--resume", action="store_true", help="go on with a run that was stopped")
     add("--overwrite", action="store_true", help="replace a run that is already in RUN")
     add("--no-plots", action="store_true", help="leave no pictures in RUN")
 
     add = parser.add_argument_group("the model").add_argument
-    add(
-        "--model", metavar="NAME", default="dprnet", help="dprnet, dlinear, patchtst or itransformer (dprnet)"
-    )
+    models = "auto (default) mixes dprnet, ridge, seasonal_naive, ets and theta; "
+    models += "or name one of those, or dlinear, patchtst or itransformer"
+    add("--model", metavar="NAME", default="auto", help=models)
     add("--adapter", action="store_true", help="attach DPR to patchtst or itransformer")
     add("--d-model", metavar="D", type=int, help="the model's width")
     several: dict[str, Any] = {"type": _option, "action": "append", "default": []}
@@ -83,7 +83,7 @@ def run(args: argparse.Namespace) -> int:
             except TypeError as error:  # how a model refuses an option's value of the wrong kind
                 raise ValueError(error) from error
         if writer:
-            save_run(forecaster, writer, None if args.no_plots else table, args.level)
+            save_run(forecaster, writer, None if args.no_plots else table, args.level or 80)
     return 0
 
 

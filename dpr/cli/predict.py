@@ -8,22 +8,18 @@ import csv
 import functools
 import io
 import os
-import re
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dpr.cli.read_flags import add_read_flags, read_keywords
+from dpr.cli.read_flags import LEVELS, add_read_flags, read_keywords
 from dpr.cli.terminal import emit, note
 from dpr.common import atomic_files
-from dpr.common.messages import listed, printable
+from dpr.common.messages import as_cell, listed
 
 if TYPE_CHECKING:
     import numpy as np
     import pandas as pd
-
-# Where a cell starts, or would in a spreadsheet that splits at semicolons. A plain number is no formula.
-_FORMULA = re.compile(r"(^|;)(?![-+][\d.]+$)(?=[\s\"]*[-+=@\uff0b\uff0d\uff1d\uff20])")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,9 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "file",
         metavar="FILE",
         type=Path,
-        help="a table with the run's columns, read as `dpr fit` read its own",
+        help="the series to forecast, read as `dpr fit` read its own",
     )
-    add("--level", metavar="P", type=float, help="add an interval that should hold P%% of the values")
+    add("--level", help="add an interval that should hold P%% of the values; several as 80,95", **LEVELS)
     add("--out", metavar="CSV", type=Path, help="write it to this file instead; gzipped if it ends in .gz")
     add("--plot", metavar="PNG", type=Path, help="also draw it; SVG and PDF work too")
     add("--show", metavar="NAME", action="append", help="a column to draw; may be repeated (the first eight)")
@@ -56,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     from dpr.forecaster import Forecaster, summary
 
     forecaster = Forecaster.load(args.run, device=args.device)
-    table = forecaster.read(args.file, **read_keywords(args))
+    table = forecaster.read_for_forecast(args.file, **read_keywords(args))
     for remark in table.notes:  # first, as they may explain a refusal
         note(remark)
     text = _as_csv(forecaster.predict(table, level=args.level))
@@ -67,8 +63,8 @@ def run(args: argparse.Namespace) -> int:
     if left_out := forecaster.metrics["data"]["left_out"]:
         note(f"Not forecast, since they had too few values to fit on: {listed(left_out)}")
     if args.level and (held := forecaster.metrics["intervals"]["coverage"]):
-        level = f"{args.level:g}"
-        note(summary.coverage({level: held[level]} if level in held else held))
+        asked = [f"{level:g}" for level in args.level]
+        note(summary.coverage({level: held[level] for level in asked} if set(asked) <= set(held) else held))
     if args.out:
         atomic_files.write_csv(args.out, [text.encode()], args.overwrite)
     else:
@@ -93,10 +89,10 @@ def _same_file(one: Path, other: Path) -> bool:
 def _as_csv(forecast: "pd.DataFrame") -> str:
     """Numbers keep all their digits. Names, which a long table has in its cells too, stay text."""
     ids = max((place + 1 for place, dtype in enumerate(forecast.dtypes) if dtype.kind != "f"), default=0)
-    names = forecast.iloc[:, :ids].astype(object).map(functools.cache(_as_cell), na_action="ignore")
+    names = forecast.iloc[:, :ids].astype(object).map(functools.cache(as_cell), na_action="ignore")
     labels = zip(forecast.index.astype(str), names.to_numpy(object, na_value=""), strict=True)
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerow(map(_as_cell, [forecast.index.name or "time", *forecast]))
+    csv.writer(text, lineterminator="\n").writerow(map(as_cell, [forecast.index.name or "time", *forecast]))
     starter = csv.writer(text, lineterminator=",")
     for (time, cells), line in zip(labels, _as_lines(forecast.iloc[:, ids:].to_numpy()), strict=True):
         starter.writerow([time, *cells])
@@ -112,8 +108,3 @@ def _as_lines(numbers: "np.ndarray") -> list[str]:
     cells = pa.array(numbers.ravel(), from_pandas=True).cast(pa.string()).fill_null("")
     rows = pa.ListArray.from_arrays(range(0, numbers.size + 1, numbers.shape[1]), cells)
     return pc.binary_join(rows, ",").to_pylist()
-
-
-def _as_cell(text: object) -> str:
-    """Make `text` printable, and put an apostrophe before what a spreadsheet would run as a formula."""
-    return _FORMULA.sub(r"\1'", printable(text))

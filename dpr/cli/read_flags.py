@@ -8,6 +8,16 @@ from typing import Any
 from dpr.tables.read_options import DATE_ORDERS, ReadOptions
 
 
+def _percentages(text: str) -> list[float]:
+    try:
+        return [float(level) for level in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} should be like 80, or 80,95") from None
+
+
+LEVELS: dict[str, Any] = {"metavar": "P", "type": _percentages, "action": "extend"}
+
+
 def add_read_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("reading the file", "Needed only where a message asks for one.")
 

@@ -11,12 +11,13 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from dpr.forecaster import Forecaster
+    from dpr.forecaster.intervals import Levels
     from dpr.forecaster.run_writer import RunWriter
     from dpr.tables.table import Table
 
 
 def save_run(
-    forecaster: "Forecaster", writer: "RunWriter", pictured: "Table | None", level: float = 80
+    forecaster: "Forecaster", writer: "RunWriter", pictured: "Table | None", level: "Levels" = 80
 ) -> None:
     """Save the run and print its results. Then draw its pictures, if there is a table to draw them from."""
     from dpr.forecaster.summary import results
@@ -27,7 +28,7 @@ def save_run(
         _draw_pictures(forecaster, pictured, writer, level)
 
 
-def _draw_pictures(forecaster: "Forecaster", table: "Table", writer: "RunWriter", level: float) -> None:
+def _draw_pictures(forecaster: "Forecaster", table: "Table", writer: "RunWriter", level: "Levels") -> None:
     """One that cannot be drawn costs only a warning."""
     from dpr.forecaster.run_writer import PICTURES, pictures_for
 
@@ -43,6 +44,6 @@ def _draw_pictures(forecaster: "Forecaster", table: "Table", writer: "RunWriter"
             from dpr.plots.saving import figure_bytes
 
             with warnings.catch_warnings(action="ignore", category=UserWarning):  # the summary has said it
-                writer.add_picture(name, figure_bytes(drawers[name]()))
+                writer.add_file(name, figure_bytes(drawers[name]()))
         except Exception as error:
             warnings.warn(f"the run is saved, but {name} could not be drawn: {error}", stacklevel=2)

@@ -1,7 +1,11 @@
 """The words of errors and notes: arguments, counts, and users' own text made safe to show."""
 
+import re
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+
+# Where a cell starts, or would in a spreadsheet that splits at semicolons. A plain number is no formula.
+_FORMULA = re.compile(r"(^|;)(?![-+][\d.]+$)(?=[\s\"]*[-+=@\uff0b\uff0d\uff1d\uff20])")
 
 
 def _keyword(name: str, value: object) -> str:
@@ -29,3 +33,8 @@ def listed(names: Sequence[object], most: int = 8) -> str:
 
 def counted(count: float, noun: str) -> str:
     return f"{count:,.12g} {noun}{'' if count == 1 else 's'}"
+
+
+def as_cell(text: object) -> str:
+    """Make `text` printable, and put an apostrophe before what a spreadsheet would run as a formula."""
+    return _FORMULA.sub(r"\1'", printable(text))

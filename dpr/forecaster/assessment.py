@@ -1,20 +1,26 @@
-"""How good a trained network is: its errors, those of the baselines, and how often its intervals hold."""
+"""How good a trained model is: its errors, those of the baselines, and how often its intervals hold."""
 
 import math
 from collections.abc import Iterable
+from functools import partial
 from itertools import compress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from dpr.forecaster.baseline_models import SeasonalNaive, fit_ridge
 from dpr.forecaster.dataset import Dataset
 from dpr.forecaster.fitted import Fitted
-from dpr.forecaster.intervals import Coverage, Intervals
+from dpr.forecaster.intervals import Coverage, Intervals, sample_size
+from dpr.forecaster.level_shifts import level_shifted
+from dpr.forecaster.mixture import Mixture
 from dpr.forecaster.networks import holding_constants
 from dpr.forecaster.seen_rows import Seen
-from dpr.training.scoring import DPRWatch, score
+from dpr.forecaster.smoothing import quietly
+from dpr.forecaster.summary import BASELINES
+from dpr.training.scoring import DPRWatch, Errors, errors_of, score
 from dpr.training.windows import Windows
 
 _LEVELS = (50, 80, 90, 95, 99)
@@ -22,32 +28,40 @@ _LEVELS = (50, 80, 90, 95, 99)
 
 def assess(
     name: str,
-    network: nn.Module,
+    model: nn.Module | Mixture,
     data: Dataset,
     batch_size: int,
     levels: Iterable[float],
     baselines: dict[str, dict[str, Any]] | None = None,
 ) -> Fitted:
-    """Calibrate intervals on the validation windows, then score everything on the test windows.
+    """Choose weights and calibrate intervals on the validation windows, then score on the test windows.
 
     Coverage is measured at `levels` and the usual ones. `baselines` are their scores, if already known.
     """
-    model = holding_constants(network, data.channels.constant)
-    validation = score(model, data.validation, batch_size)
-    intervals = Intervals.calibrate(model, data.validation, batch_size).floored(
-        model, data.training, batch_size
-    )
-    levels = sorted({*_LEVELS, *levels})
-    coverage = Coverage(intervals, levels, data.test, torch.from_numpy(~data.channels.constant))
-    with DPRWatch(network) as watch:
-        test = score(model, data.test, batch_size, coverage)
+    channels, lookback, season, members = data.channels, data.training.lookback, data.season, {}
+    levels, counted = sorted({*_LEVELS, *levels}), torch.from_numpy(~channels.constant)
+    if isinstance(model, Mixture):
+        network = model.learned.get("dprnet")
+        mixture, intervals, validation = _calibrate(model, data, batch_size)
+        coverage = Coverage(intervals, levels, data.test, counted)
+        batches = mixture.batches(data.test, data.values, channels, batch_size)
+        with DPRWatch(network or nn.Identity()) as watch:
+            each = mixture.errors(batches, data.test, coverage)
+        errors, baselines = each["mixture"], {n: each[n].means() for n in BASELINES if n in each}
+        members["members"] = {n: {"weight": w} | each[n].means() for n, w in mixture.weights.items()}
+    else:
+        network, model, mixture = model, holding_constants(model, channels.constant), None
+        validation = score(model, data.validation, batch_size)
+        intervals = Intervals.calibrate(model, data.validation, batch_size)
+        intervals = intervals.floored(model, data.training, batch_size)
+        coverage = Coverage(intervals, levels, data.test, counted)
+        with DPRWatch(network) as watch:
+            errors = errors_of(model, data.test, batch_size, coverage)
+    test = errors.means()
     if not math.isfinite(validation["mse"] + test["mse"]):
         raise RuntimeError("the trained model's forecasts of the validation or test rows are not all finite")
 
-    baselines, lookback = baselines or _score_baselines(data, batch_size), data.training.lookback
-    ending = Windows(data.series[-2 * lookback :], lookback, 0)  # with rows to fill its gaps from
-    last, _ = ending.take(torch.tensor([len(ending) - 1], device=data.series.device))
-    shifted = intervals.shifted(last)[0] & ~data.channels.constant
+    baselines = baselines or _score_baselines(data, batch_size)
     metrics = {
         "test": test,
         "test_values": data.test.count_targets(),
@@ -58,17 +72,42 @@ def assess(
             for metric in ("mse", "mae")
         },
         "intervals": {"coverage": coverage.percentages(), "highest_level": intervals.highest_level},
-        "level_shifts": list(compress(data.channels.names, shifted)),
+        "level_shifts": list(compress(channels.names, level_shifted(data.values, lookback, season))),
         **watch.summary(),
         "model": name,
         "lookback": lookback,
         "horizon": data.training.horizon,
-        "parameters": sum(p.numel() for p in network.parameters()),
+        "scored_horizon": data.training.horizon,
+        "parameters": sum(p.numel() for p in network.parameters()) if network else 0,
         "device": str(data.series.device),
         "data": data.facts,
+        **members,
     }
-    seen = (Seen.of(data),)
-    return Fitted(network, data.channels, intervals, lookback, data.name, data.table.options, metrics, seen)
+    known = channels, intervals, lookback, data.name, data.table.options, metrics, (Seen.of(data),)
+    return Fitted(network, *known, _series_errors(errors, data), mixture)
+
+
+def _calibrate(mixture: Mixture, data: Dataset, size: int) -> tuple[Mixture, Intervals, dict[str, float]]:
+    """Return the mixture with its weights, its intervals, and its validation errors."""
+    windows, most = data.validation, sample_size(data.validation) // 4
+    batches = partial(mixture.batches, windows, data.values, data.channels, size)
+    sample, rows = list(batches(most)), len(windows.target_rows)
+    # Overlapping windows repeat the same errors, and so in part do a table's series.
+    forecasts = rows / windows.horizon * math.sqrt(max(1, windows.count_targets()) / rows)
+    mixture = mixture.weighted(sample, forecasts)
+    ratios = torch.cat([(mixture.mix(batch) - batch.targets).abs_() / batch.spread for batch in sample])
+    errors = mixture.errors(sample if most >= len(windows) else batches(), windows, None)["mixture"]
+    return mixture, Intervals.pooling(ratios, forecasts * math.sqrt(windows.horizon)), errors.means()
+
+
+@quietly()
+def _series_errors(errors: Errors, data: Dataset) -> np.ndarray:
+    """Each series' MAE and RMSE in its own units, and its MASE, [C, 3]."""
+    (mse, mae), std = errors.by_channel(), data.channels.scaler.std
+    past = data.values[: data.split.validation.stop]
+    seasonal, plain = (np.nanmean(np.abs(past[lag:] - past[:-lag]), 0) for lag in (data.season or 1, 1))
+    naive = np.where(seasonal > 0, seasonal, plain)
+    return np.stack([mae * std, np.sqrt(mse) * std, np.where(naive > 0, mae * std / naive, np.nan)], 1)
 
 
 def _score_baselines(data: Dataset, batch_size: int) -> dict[str, dict[str, Any]]:

@@ -6,12 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dpr.training.windows import Scaler, Windows, varies
+from dpr.training.windows import Scaler, Windows, varies, window_deviation
 
 # Ridge regression has at most 1,025 unknowns a step, which half a million series settle well.
 _RIDGE_LAGS, _RIDGE_SERIES, _RIDGE_WINDOWS = 1024, 2**19, 64
 _PENALTIES = torch.logspace(-7, 1, 17, dtype=torch.float64)  # times the number of series
 _DRAFTS = 3  # with gaps, on fewer windows; each shrinks the stand-ins' effect by the missing share
+_CALM, _OUTLIER = 0.5, 10  # added to a window's deviation; the most of those by which a target counts
+_Moments = tuple[Tensor, Tensor]
 
 _LONGEST_SEASON, _SEASON_ROWS, _SEASON_CHANNELS = 2048, 2**15, 64
 _CLEAR_DIP = 0.25  # of the squared change over a lag, below the largest over any shorter one
@@ -29,20 +31,32 @@ class SeasonalNaive(nn.Module):
 
 
 class Ridge(nn.Module):
-    """One linear map with an intercept from a channel's window to its future, shared by all channels."""
+    """One linear map with an intercept from a channel's window to its future, shared by all channels.
 
-    def __init__(self, weight: Tensor, penalty: float) -> None:
+    A `relative` one maps the differences from the window's last value, so it keeps to a new level.
+    """
+
+    def __init__(self, weight: Tensor, penalty: float, relative: bool = False) -> None:
         super().__init__()
-        self.weight, self.penalty = weight.float(), penalty  # [lags + 1, H]; the last row is the intercept
+        self.weight = nn.Buffer(weight.float())  # [lags + 1, H]; the last row is the intercept
+        self.penalty, self.relative = penalty, relative
 
     def forward(self, x: Tensor) -> Tensor:
-        lags = x[:, 1 - len(self.weight) :].mT.contiguous()
-        return nn.functional.linear(lags, self.weight[:-1].T, self.weight[-1]).mT
+        (origin, scale), weight = _frame(x, self.relative), self.weight.to(x.device)
+        lags = ((x[:, 1 - len(weight) :] - origin) / scale).mT.contiguous()
+        return nn.functional.linear(lags, weight[:-1].T, weight[-1]).mT * scale + origin
+
+
+def _frame(x: Tensor, relative: bool) -> tuple[Tensor | float, Tensor | float]:
+    """The origin and the unit in which a window is regressed."""
+    return (x[:, -1:], window_deviation(x) + _CALM) if relative else (0, 1)
 
 
 @torch.no_grad()
-def fit_ridge(training: Windows, validation: Windows, batch_size: int) -> Ridge:
-    """Fit on `training`, with the penalty whose squared error on `validation` is least.
+def fit_ridge(
+    training: Windows, validation: Windows, batch_size: int, relative: bool = False, penalty: float = 0
+) -> Ridge:
+    """Fit on `training`, with the given `penalty`, or else the one with the least MSE on `validation`.
 
     Missing targets would give each step a Gram matrix of its own. So they take the last fit's forecast
     instead, and the fit is repeated: its fixed point is the fit to the known targets alone.
@@ -50,12 +64,12 @@ def fit_ridge(training: Windows, validation: Windows, batch_size: int) -> Ridge:
     guess: nn.Module = SeasonalNaive(1, training.horizon)
     most = max(_RIDGE_WINDOWS, _RIDGE_SERIES // training.view.shape[-1])
     for count in [most // 8] * (_DRAFTS if training.has_gaps else 0) + [most]:
-        moments = (_moments(part, guess, batch_size, count) for part in (training, validation))
-        guess = ridge = _best_ridge(*moments)
+        fitted, checked = (_moments(p, guess, batch_size, count, relative) for p in (training, validation))
+        guess = ridge = Ridge(*_best_ridge(fitted, checked, penalty), relative)
     return ridge
 
 
-def _moments(windows: Windows, guess: nn.Module, batch_size: int, most: int) -> tuple[Tensor, Tensor]:
+def _moments(windows: Windows, guess: nn.Module, batch_size: int, most: int, relative: bool) -> _Moments:
     """Return the sums of x xᵀ and x yᵀ over the series, where x is the lags and then a 1."""
     lags = min(windows.lookback, _RIDGE_LAGS)
     sums = windows.view.new_zeros(lags + 1, lags + 1 + windows.horizon, dtype=torch.float64)
@@ -63,13 +77,16 @@ def _moments(windows: Windows, guess: nn.Module, batch_size: int, most: int) -> 
         if windows.has_gaps:
             known = ~targets.isnan()
             targets = targets.where(known, guess(inputs))
-        rows = torch.cat([inputs[:, -lags:], torch.ones_like(inputs[:, :1]), targets], 1).mT
+        origin, scale = _frame(inputs, relative)
+        inputs, targets = (inputs[:, -lags:] - origin) / scale, (targets - origin) / scale
+        targets = targets.clamp(-_OUTLIER, _OUTLIER) if relative else targets
+        rows = torch.cat([inputs, torch.ones_like(inputs[:, :1]), targets], 1).mT
         rows = (rows[known.any(1)] if windows.has_gaps else rows.flatten(0, 1)).double()
         sums.addmm_(rows[:, : lags + 1].T, rows)
     return sums[:, : lags + 1], sums[:, lags + 1 :]
 
 
-def _best_ridge(training: tuple[Tensor, Tensor], validation: tuple[Tensor, Tensor]) -> Ridge:
+def _best_ridge(training: _Moments, validation: _Moments, given: float) -> tuple[Tensor, float]:
     gram, cross = training
     count = gram[-1, -1].clamp(min=1)
     mean_x, mean_y = gram[-1, :-1] / count, cross[-1] / count
@@ -85,8 +102,8 @@ def _best_ridge(training: tuple[Tensor, Tensor], validation: tuple[Tensor, Tenso
         weight = solve(penalty)
         return float((weight * (validation[0] @ weight - 2 * validation[1])).sum())
 
-    best = min(_PENALTIES.tolist(), key=validation_error)
-    return Ridge(solve(best), best * float(count))
+    best = given / float(count) or min(_PENALTIES.tolist(), key=validation_error)
+    return solve(best), best * float(count)
 
 
 def find_season(values: np.ndarray) -> int | None:

@@ -1,6 +1,7 @@
 """A table, made ready to train on: its channels chosen and scaled, and its rows cut into windows."""
 
 import hashlib
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from dpr.common.messages import argument, listed
 from dpr.forecaster.baseline_models import find_season
-from dpr.tables.splits import Split, default_lookback, split_rows
+from dpr.tables.splits import Split, can_split, covering, default_lookback, split_rows
 from dpr.tables.table import Table
 from dpr.training.windows import Scaler, Windows, varies
 
@@ -49,12 +50,14 @@ class Dataset:
     table: Table
     channels: Channels
     season: int | None
-    series: Tensor  # [rows, C], standardised
+    values: np.ndarray  # [rows, C]
+    series: Tensor  # the same, standardised
     split: Split
     training: Windows
     validation: Windows
     test: Windows
     facts: dict[str, Any]  # what was read, filled and left out
+    short: bool  # too short to learn from: the windows have a look-back of 1, and a horizon that fits
 
 
 def prepare(
@@ -65,19 +68,29 @@ def prepare(
     name: str | None,
     device: torch.device,
     channels: Channels | None = None,
+    members: Collection[str] = (),
 ) -> Dataset:
-    """Cut `table` up. No choice depends on its test rows. `channels` are a fitted run's, to be kept."""
+    """Cut `table` up. No choice depends on its test rows. `channels` are a fitted run's, to be kept.
+
+    For the `members` of a mixture every series is kept, and the look-back covers a season if it can.
+    """
     rows = len(table.values)
     check_size(channels=len(table.names), horizon=horizon)
+    adapts = bool(members) and not lookback and not protocol
+    if short := adapts and list(members) != ["ridge"] and not can_split(rows, horizon):
+        lookback, horizon = 1, max(1, min(horizon, rows // 4))
 
     def cut(season: int | None) -> tuple[int, Split]:
         length = lookback or default_lookback(rows, horizon, protocol, name, season)
+        if adapts and season and not short:
+            hourly = table.step in ("1 hour", "30 minutes")
+            length = covering(length, [season, 7 * season * hourly], rows, horizon)
         return length, split_rows(rows, length, horizon, protocol, name)
 
     seen = table.values[: cut(None)[1].validation.stop]
-    season = table.season if table.season and 1 < table.season <= len(seen) else find_season(seen)
+    season = table.season if table.season and (members or table.season <= len(seen)) else find_season(seen)
     length, split = cut(season)
-    channels = channels or _choose_channels(table, split)
+    channels = channels or _choose_channels(table, split, bool(members))
     kept = set(channels.names)
     chosen = [label in kept for label in table.names]
     values = table.values if all(chosen) else table.values[:, chosen]
@@ -87,12 +100,14 @@ def prepare(
     for part, windows in zip(("training", "validation", "test"), parts, strict=True):
         check_targets(windows, f"the {part} rows")
     before_test = split.validation.stop
-    facts = _describe(table, values, channels, split, length) | {
+    facts = _describe(table, values, channels, split, length, bool(members)) | {
         "season": season,
         "rows_before_test": before_test,
         "checksums": [checksum(series[:before_test]), checksum(series[before_test:])],
     }
-    return Dataset(name, table, channels, season, series, split, parts[0], parts[1], parts[2], facts)
+    return Dataset(
+        name, table, channels, season, values, series, split, parts[0], parts[1], parts[2], facts, short
+    )
 
 
 def checksum(rows: Tensor) -> str:
@@ -105,18 +120,23 @@ def check_targets(windows: Windows, where: str) -> None:
         raise ValueError(f"{where} hold no value to forecast: all are missing")
 
 
-def _choose_channels(table: Table, split: Split) -> Channels:
-    """Scale by the training rows, or by the validation rows too where those say too little."""
+def _choose_channels(table: Table, split: Split, keep_all: bool) -> Channels:
+    """Scale by the training rows, or by the validation rows too where those say too little.
+
+    To `keep_all`, a series that has hardly begun to vary before the test rows is scaled by all of its values.
+    """
     training, seen = table.values[split.train], table.values[: split.validation.stop]
     enough = _enough(split)
-    kept = _count(seen) >= enough
+    kept = (_count(seen) >= enough) | keep_all
     if not kept.any():
         raise ValueError(f"no column has {enough} values in the {len(seen):,} rows before the test rows")
     usual = (_count(training) >= enough) & varies(training)
     statistics = np.empty((2, len(kept)))
-    for chosen, rows in ((usual, training), (kept & ~usual, seen)):
+    young = keep_all & ~usual & ((_count(seen) < _ENOUGH // 2) | ~varies(seen))
+    for chosen, rows in ((usual, training), (kept & ~usual & ~young, seen), (young, table.values)):
         statistics[:, chosen] = Scaler.fit(rows[:, chosen])
-    return Channels(list(compress(table.names, kept)), Scaler(*statistics[:, kept]), ~varies(seen)[kept])
+    constant = ~varies(table.values if keep_all else seen)
+    return Channels(list(compress(table.names, kept)), Scaler(*statistics[:, kept]), constant[kept])
 
 
 def _enough(split: Split) -> int:
@@ -128,7 +148,7 @@ def _count(values: np.ndarray) -> np.ndarray:
 
 
 def _describe(
-    table: Table, values: np.ndarray, channels: Channels, split: Split, lookback: int
+    table: Table, values: np.ndarray, channels: Channels, split: Split, lookback: int, mixture: bool
 ) -> dict[str, Any]:
     missing = np.isnan(values)
     gaps, notes = missing.sum(0), list(table.notes)
@@ -156,6 +176,8 @@ def _describe(
         "Constant or nearly empty in the training rows, so scaled by the validation rows too": named(
             untrained & ~channels.constant
         ),
+    }
+    remarks = ({} if mixture else remarks) | {
         "Late to start, and scored only from then on": named(missing[:lookback].all(0)),
         "Without a value to score in the test rows": named(missing[split.test][lookback:].all(0)),
     }

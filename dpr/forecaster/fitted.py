@@ -1,5 +1,6 @@
 """All that fitting learns, and how a run stores it."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
@@ -8,8 +9,10 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from dpr.forecaster.baseline_models import Ridge
 from dpr.forecaster.dataset import Channels
 from dpr.forecaster.intervals import Intervals
+from dpr.forecaster.mixture import Mixture
 from dpr.forecaster.networks import holding_constants
 from dpr.forecaster.seen_rows import Seen
 from dpr.pcr import PCR
@@ -21,7 +24,7 @@ from dpr.training.windows import Scaler, Windows
 
 @dataclass(frozen=True)
 class Fitted:
-    network: nn.Module
+    network: nn.Module | None  # a mixture's is its DPRNet, if it has one
     channels: Channels
     intervals: Intervals
     lookback: int
@@ -29,11 +32,24 @@ class Fitted:
     reading: ReadOptions
     metrics: dict[str, Any]
     seen: tuple[Seen, ...]  # the table that the model was fitted on, and then those of its correction
+    series_errors: np.ndarray | None  # [C, 3]; a run of format 2 has none
+    mixture: Mixture | None
+
+    @property
+    def trained(self) -> nn.Module:
+        if self.network is None:
+            why = (
+                "its table was too short to train one"
+                if self.metrics["model"] == "auto"
+                else "use another model"
+            )
+            raise ValueError(f"this run of {self.metrics['model']} has no network: {why}")
+        return self.network
 
     @property
     def model(self) -> nn.Module:
-        """What forecasts: the network, except in constant channels."""
-        return holding_constants(self.network, self.channels.constant)
+        """What forecasts, unless a mixture does: the network, except in constant channels."""
+        return holding_constants(self.trained, self.channels.constant)
 
     @property
     def pcr(self) -> PCR:
@@ -67,25 +83,48 @@ class Fitted:
         record["seen"] = [seen._asdict() for seen in self.seen]
         for index, fields in enumerate(record["seen"]):
             arrays |= {f"seen.{index}.{key}": fields.pop(key) for key in ("marks", "times")}
+        arrays |= {} if self.series_errors is None else {"series_errors": self.series_errors}
         tensors = {key: torch.from_numpy(array) for key, array in arrays.items()}
-        return record | {"metrics": self.metrics}, tensors | self.network.state_dict(prefix="network.")
+        modules = {"network": self.network}
+        if self.mixture:
+            modules["ridge"] = self.mixture.learned.get("ridge")
+            modules |= {f"refitted.{name}": module for name, module in self.mixture.refitted.items()}
+        for name, module in modules.items():
+            tensors |= {} if module is None else module.state_dict(prefix=f"{name}.")
+        return record | {"metrics": self.metrics}, tensors
 
     @classmethod
-    def restored(cls, network: nn.Module, record: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
-        """Undo `stored`, and load the weights into `network`."""
-        if record["pcr"] is not None:
-            network = PCR(network, **record["pcr"]).eval()
-        network.load_state_dict(strip_prefix("network.", tensors))
+    def restored(
+        cls, build: Callable[[], nn.Module], record: dict[str, Any], tensors: dict[str, Tensor]
+    ) -> Self:
+        """Undo `stored`. `build` makes a network to load weights into."""
+        metrics, mixture = record["metrics"], None
+
+        def loaded(prefix: str) -> nn.Module:
+            if prefix.endswith("ridge."):
+                return Ridge(tensors[f"{prefix}weight"], 0, relative=True)
+            module = build() if record["pcr"] is None else PCR(build(), **record["pcr"]).eval()
+            module.load_state_dict(strip_prefix(prefix, tensors))
+            return module
+
+        if weights := {name: member["weight"] for name, member in metrics.get("members", {}).items()}:
+            learned = {
+                n: loaded(key) for n, key in (("dprnet", "network."), ("ridge", "ridge.")) if n in weights
+            }
+            refitted = {n: loaded(key) for n in learned if strip_prefix(key := f"refitted.{n}.", tensors)}
+            mixture = Mixture(weights, learned, refitted, metrics["data"]["season"])
         scaler = Scaler(*(tensors[f"scaler.{key}"].numpy() for key in Scaler._fields))
         return cls(
-            network,
+            mixture.learned.get("dprnet") if mixture else loaded("network."),
             Channels(record["columns"], scaler, tensors["constant"].numpy()),
             Intervals(*(tensors[f"intervals.{key}"].numpy() for key in Intervals._fields)),
             record["settings"]["lookback"],
             record["name"],
             ReadOptions(**record["reading"]),
-            record["metrics"],
+            metrics,
             _seen(record, tensors),
+            tensors["series_errors"].numpy() if "series_errors" in tensors else None,
+            mixture,
         )
 
 

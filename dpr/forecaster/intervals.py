@@ -6,20 +6,23 @@
 error, and the quantiles are those of the errors divided by both. A channel with few errors of its own
 borrows the shape of the others', and few errors in all widen the interval, as in Student's t.
 
+A mixture has one calibration for all series, new ones too. In place of `activity` it has the error that ETS
+and Theta expect for that series and step.
+
 A level p is handled as its depth, -log(1 - p), in which an exponential tail is a straight line.
 """
 
 import math
 from collections.abc import Sequence
 from numbers import Real
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from dpr.common.messages import argument
-from dpr.training.windows import Windows
+from dpr.training.windows import Windows, window_deviation
 
 _DEPTHS = 9.25 * np.linspace(0, 1, 48) ** 1.5  # up to 99.99%
 _STEP_GROUPS = 16  # at most; they widen along the horizon, as errors change fastest at its start
@@ -28,24 +31,34 @@ _SHAPE_PRIOR = 20  # independent errors at which a channel's own shape counts as
 _GROWTH_PRIOR = 60  # more for its growth by step, where a large error would otherwise excuse itself
 _SCALE_PRIOR = 2  # in values, for its size: channels differ far more in that
 _FLOOR_PRIOR, _FLOOR_WINDOWS = 30, 64  # independent errors again, against a sample of those in training
-_SHIFT_SHARE = 0.85  # of a window's variance; a step explains 0.75 of a trend's, and 0.81 of a sine's
-_SHIFT_SIZE = 3  # times the usual movement
+_USUAL_RATIO, _RATIO_PRIOR, _RATIO_RANGE = 1.4, 15, (1e-3, 10)  # of a mixture's errors to those expected
+_OPTIMISM = 1.15  # its validation errors are too small by this, having chosen its weights and epochs
 _TINY, _FLAT = 1e-9, 1e-5  # in standardised units; a flat window's movement is its mean's rounding error
 
 
-def check_level(level: object) -> None:
-    if isinstance(level, bool) or not isinstance(level, Real):
-        raise TypeError(f"{argument('level')} is {level!r}, but should be a number")
-    if not 1 <= float(level) <= 99.99:
-        raise ValueError(
-            f"{argument('level')} is {level}, but should be a percentage from 1 to 99.99, such as 80"
-        )
+Levels = float | Sequence[float] | None
+
+
+def checked_levels(levels: Any) -> list[float]:
+    """None, a level or a list of them, as a list."""
+    name, several = argument("level"), isinstance(levels, list | tuple | np.ndarray)
+    levels = [] if levels is None else list(levels) if several else [levels]
+    for level in levels:
+        if isinstance(level, bool) or not isinstance(level, Real):
+            raise TypeError(f"{name} is {level!r}, but should be a number")
+        if not 1 <= float(level) <= 99.99:
+            raise ValueError(f"{name} is {level}, but should be a percentage from 1 to 99.99, such as 80")
+    return list(dict.fromkeys(map(float, levels)))
+
+
+def sample_size(windows: Windows) -> int:
+    return max(_LEAST_WINDOWS, _MOST_ERRORS // (windows.horizon * windows.view.shape[-1]))
 
 
 class Intervals(NamedTuple):
     """A calibration. It holds about 70 numbers a channel, whatever the rows and the horizon."""
 
-    movement: np.ndarray  # [C]: the mean of `_movement` over the validation windows
+    movement: np.ndarray  # [C]: the mean of `window_deviation` over the validation windows
     typical: np.ndarray  # [step groups, C]
     quantiles: np.ndarray  # [depths, C]
     samples: np.ndarray  # [C]: the independent errors that a channel's own errors are worth
@@ -54,11 +67,12 @@ class Intervals(NamedTuple):
     @classmethod
     @torch.no_grad()
     def calibrate(cls, model: nn.Module, windows: Windows, batch_size: int) -> Self:
-        horizon, channels = windows.horizon, windows.view.shape[-1]
+        horizon, most = windows.horizon, sample_size(windows)
         model.eval()
-        most = max(_LEAST_WINDOWS, _MOST_ERRORS // (horizon * channels))
         # The movement first, here and below: a user's model may write to its input.
-        pairs = [(_movement(x).cpu(), (model(x) - y).cpu()) for x, y in windows.sample(batch_size, most)]
+        pairs = [
+            (window_deviation(x).cpu(), (model(x) - y).cpu()) for x, y in windows.sample(batch_size, most)
+        ]
         movements, errors = (torch.cat(part) for part in zip(*pairs, strict=True))
         del pairs
         movement = movements.mean((0, 1))
@@ -81,6 +95,18 @@ class Intervals(NamedTuple):
         quantiles = _borrow(*_quantiles(errors.flatten(0, 1).numpy()), samples, _SHAPE_PRIOR)
         typical[:, exact] = 0
         return cls(*(t.numpy() for t in (movement, typical, quantiles, samples, pooled)))
+
+    @classmethod
+    def pooling(cls, ratios: Tensor, samples: float) -> Self:
+        """From a mixture's errors over those expected, [B, H, C], worth `samples` independent ones."""
+        ratios = ratios.where(ratios.isfinite(), torch.nan).mT.flatten(0, 1)[..., None].cpu()
+        groups, count = _step_groups(ratios.shape[1]), torch.tensor([samples])
+        sizes = torch.stack([ratios[:, groups == g].clamp(*_RATIO_RANGE).nanmean() for g in groups.unique()])
+        typical = _borrow(sizes[:, None].log(), torch.tensor(_USUAL_RATIO).log(), count, _RATIO_PRIOR).exp()
+        own = _quantiles((ratios / typical[groups]).flatten(0, 1).numpy())[0]
+        quantiles = _borrow(own, torch.from_numpy(_DEPTHS)[:, None], count, _SHAPE_PRIOR)
+        quantiles *= _OPTIMISM
+        return cls(*(t.numpy() for t in (torch.zeros(1), typical, quantiles, count + _SHAPE_PRIOR, count[0])))
 
     @torch.no_grad()
     def floored(self, model: nn.Module, training: Windows, batch_size: int) -> Self:
@@ -110,21 +136,12 @@ class Intervals(NamedTuple):
         # Past what the errors can show, the tail is continued as an exponential.
         checked = np.minimum(depth, math.log1p(max(float(self.pooled), 3)))
         factor = np.maximum(self._quantile(depth), self._quantile(checked) * depth / checked)
-        return torch.from_numpy(self.typical * factor).float()[_step_groups(horizon)]
+        groups = _step_groups(horizon).clamp(max=len(self.typical) - 1)  # a short table checks fewer steps
+        return torch.from_numpy(self.typical * factor).float()[groups]
 
     def activity(self, inputs: Tensor) -> Tensor:
         """[B, 1, C], by which to multiply `half_widths`."""
-        return _activity(_movement(inputs), torch.from_numpy(self.movement).to(inputs.device))
-
-    def shifted(self, inputs: Tensor) -> np.ndarray:
-        """[B, C]: whether a window is mostly one step between two levels, and a far larger one than usual."""
-        centred, length = inputs - inputs.mean(1, keepdim=True), inputs.shape[1]
-        before = torch.arange(1, length, device=inputs.device)[:, None]  # the rows before the step
-        explained = centred.cumsum(1)[:, :-1].square() * length / (before * (length - before))
-        # One odd value at either end is a spike, for all that the window can tell.
-        is_step = (explained[:, 1:-1] > _SHIFT_SHARE * centred.square().sum(1, keepdim=True)).any(1)
-        is_large = _movement(inputs)[:, 0].cpu().numpy() > _SHIFT_SIZE * np.maximum(self.movement, _FLAT)
-        return is_step.cpu().numpy() & is_large
+        return _activity(window_deviation(inputs), torch.from_numpy(self.movement).to(inputs.device))
 
     def _quantile(self, depths: np.ndarray) -> np.ndarray:
         """Each channel's quantile, at a depth of its own."""
@@ -144,18 +161,16 @@ class Coverage:
         self._counts = torch.zeros(len(self._widths) + 1, dtype=torch.int64, device=device)
 
     def __call__(self, inputs: Tensor, errors: Tensor) -> None:
-        errors = errors / self._intervals.activity(inputs).where(self._counted, torch.nan)
+        self.add(errors, self._intervals.activity(inputs))
+
+    def add(self, errors: Tensor, scale: Tensor) -> None:
+        errors = errors / scale.where(self._counted, torch.nan)
         limits: list[Tensor | float] = [*self._widths.values(), math.inf]
         self._counts += torch.stack([(errors <= limit).count_nonzero() for limit in limits])
 
     def percentages(self) -> dict[str, float]:
         *inside, known = self._counts.tolist()
         return {f"{level:g}": 100 * n / known for level, n in zip(self._widths, inside, strict=True) if known}
-
-
-def _movement(inputs: Tensor) -> Tensor:
-    """Each window's standard deviation, [B, 1, C]."""
-    return (inputs - inputs.mean(1, keepdim=True)).square_().mean(1, keepdim=True).sqrt_()
 
 
 def _activity(movement: Tensor, usual: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ class Blueprint:
     model: str | nn.Module
     options: dict[str, Any]  # a built-in model's
     adapter: dict[str, Any] | None  # `attach_dpr`'s options, if DPR is to be attached
+    wide_patches: bool = False  # so that a look-back past 96 rows costs no more than 96
 
     def __post_init__(self) -> None:
         if isinstance(self.model, str):
@@ -47,7 +49,10 @@ class Blueprint:
         self, lookback: int, horizon: int, channels: int, device: torch.device, backend: str
     ) -> nn.Module:
         if isinstance(self.model, str):
-            network = MODELS[self.model](lookback, horizon, channels, **self.options)
+            stride = 8 * math.ceil(lookback / 96)
+            widen = self.wide_patches and not {"patch_length", "stride"} & set(self.options)
+            patches = {"patch_length": 2 * stride, "stride": stride} if widen else {}
+            network = MODELS[self.model](lookback, horizon, channels, **self.options, **patches)
         else:
             network = copy_module(self.model)
         if self.adapter is not None:
@@ -100,6 +105,13 @@ def shapes_checked(network: nn.Module, windows: Windows) -> Iterator[None]:
             shape = list(inputs.shape)
             raise ValueError(f"the model cannot take [B, lookback, C] = {shape}: {error}") from error
         yield
+
+
+def at_places(network: nn.Module, places: list[int], width: int, x: Tensor) -> Tensor:
+    """Forecast `x` at `places` among a network's `width` independent channels. The place -1 gets NaN."""
+    wide = x.new_zeros(*x.shape[:2], width + 1)
+    wide[..., places] = x
+    return nn.functional.pad(network(wide[..., :-1]), (0, 1), value=torch.nan)[..., places]
 
 
 class _HoldConstants(nn.Module):

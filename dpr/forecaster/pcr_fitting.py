@@ -16,11 +16,11 @@ from dpr.common.messages import listed
 from dpr.forecaster.assessment import assess
 from dpr.forecaster.dataset import Channels, Dataset
 from dpr.forecaster.fitted import Fitted
-from dpr.forecaster.networks import holding_constants, shapes_checked
+from dpr.forecaster.mixture import Mixture
+from dpr.forecaster.networks import shapes_checked
 from dpr.forecaster.seen_rows import check_unseen
 from dpr.pcr import PCR
 from dpr.pcr.batches import Batches
-from dpr.training.scoring import score
 from dpr.training.windows import Scaler, Windows
 
 _FIT_OPTIONS = ("rounds", "max_features", "joint", "epochs", "learning_rate", "seed")
@@ -32,7 +32,7 @@ _MOST_SERIES, _FEWEST_WINDOWS = 2**20, 2048
 def fit(run: Fitted, data: Dataset, batch_size: int, options: Mapping[str, Any]) -> Fitted:
     """Fit a new correction of the run's network, or of its backbone if it has one already."""
     started = time.perf_counter()
-    if (frozen := _frozen(run.network)) is None:
+    if (frozen := _frozen(run.trained)) is None:
         raise ValueError(
             "a joint fit has retrained this run's model; start from the run that it was made from"
         )
@@ -79,7 +79,8 @@ def _assess(
     same = all(data.facts[fact] == before["data"].get(fact) for fact in ("checksums", "season"))
     name, levels = before["model"].removesuffix(" + PCR"), map(float, before["intervals"]["coverage"])
     with shapes_checked(pcr.eval(), data.training):
-        state = assess(f"{name} + PCR", pcr, data, batch_size, levels, before["baselines"] if same else None)
+        baselines = before["baselines"] if same else None
+        state = assess(f"{name} + PCR", _served(run, pcr), data, batch_size, levels, baselines)
 
     metrics = before | state.metrics
     if frozen is None:
@@ -87,7 +88,9 @@ def _assess(
     elif same and frozen is run.network:
         metrics["frozen"] = before["test"]
     else:
-        metrics["frozen"] = score(holding_constants(frozen, data.channels.constant), data.test, batch_size)
+        metrics["frozen"] = assess(
+            name, _served(run, frozen), data, batch_size, (), metrics["baselines"]
+        ).metrics["test"]
     left_out = [name for name in before["data"]["left_out"] if name not in pcr.channels]
     metrics["data"] = data.facts | {"left_out": left_out}
     weights = dict(zip(pcr.channels, pcr.weights.tolist(), strict=True))
@@ -95,6 +98,14 @@ def _assess(
     metrics["pcr"] = pcr.options | pcr.report | {"weights": weights, "seconds": seconds}
     known = state.seen[0].checksums in (seen.checksums for seen in run.seen)
     return replace(state, metrics=metrics, seen=run.seen if known else run.seen + state.seen)
+
+
+def _served(run: Fitted, network: nn.Module) -> nn.Module | Mixture:
+    """The run's model with `network` in place of its own, both scored and refitted."""
+    if not (mixture := run.mixture):
+        return network
+    refitted = {name: member for name, member in mixture.refitted.items() if name != "dprnet"}
+    return replace(mixture, learned=mixture.learned | {"dprnet": network}, refitted=refitted)
 
 
 def _batches(windows: Windows, batch_size: int, seed: int) -> Batches:

@@ -12,6 +12,7 @@ from torch import Tensor
 from dpr.common.messages import counted, listed
 from dpr.forecaster import prediction
 from dpr.forecaster.fitted import Fitted
+from dpr.forecaster.intervals import Levels, checked_levels
 from dpr.layer import record_routing
 from dpr.plots import experts_figure, forecast_figure, routing_figure, training_figure
 from dpr.tables.table import Table
@@ -22,12 +23,13 @@ _ROUTING_SERIES, _ROUTING_WINDOWS = 2**15, 24  # every window costs a forecast o
 
 
 def forecast(
-    run: Fitted, table: Table, level: float | None, show: Sequence[str] | None, device: torch.device
+    run: Fitted, table: Table, levels: Levels, show: Sequence[str] | None, device: torch.device
 ) -> Figure:
     shown = table.names[:_PANELS] if show is None else [show] if isinstance(show, str) else map(str, show)
     places = {name: _place(table, name) for name in shown}
-    arrays = prediction.forecast(run, table, level, device)
-    times = {name: table.future(name, len(arrays[0])) for name in places}
+    level = max(checked_levels(levels), default=None)
+    arrays, late = prediction.forecast(run, table, checked_levels(level), device)
+    times = {name: table.future(name, len(arrays[0]), late[place]) for name, place in places.items()}
     parts: list[dict[str, Any]] = [
         {name: pd.Series(array[:, place], times[name]) for name, place in places.items()} for array in arrays
     ]
@@ -38,6 +40,7 @@ def forecast(
 
 
 def training(run: Fitted) -> Figure:
+    _ = run.trained  # raises if nothing was trained
     return training_figure(run.metrics["epochs"], run.metrics["best_epoch"], title=_title(run, "training"))
 
 
@@ -55,8 +58,8 @@ def routing(run: Fitted, table: Table, show: str | None, batch_size: int, device
     back = torch.arange(-1, -span - 1, -stride).flip(0)
     weights = []
     for indices in (len(windows) + back).to(device).split(batch_size):
-        with record_routing(run.network) as record:
-            run.network.eval()(windows.take(indices)[0])
+        with record_routing(run.trained) as record:
+            run.trained.eval()(windows.take(indices)[0])
         weights.append(_newest_token(record[-1], len(indices), channels, place).float().cpu())
     frame = pd.DataFrame(torch.cat(weights).numpy(), series.index[back.numpy()])
     title = _title(run, "routing of the newest token, as the window slides")

@@ -3,6 +3,7 @@
     weights-<hash>.safetensors   the model, the scaler, the intervals and the marks of the rows it has seen
     run.json                     the format version, the settings, the metrics, and the SHA-256 of each file
     metrics.json                 a copy of the metrics, for people and scripts
+    series.csv                   each series' test errors
     *.png                        the pictures that the command line draws
     .checkpoint/                 the state of training, until the run is saved
 
@@ -18,7 +19,7 @@ import numpy as np
 import safetensors.torch
 from torch import Tensor
 
-FORMAT_VERSION = 2
+FORMAT_VERSION, _OLDEST_VERSION = 3, 2
 _DIGITS = 12  # of the hash, in the weights' name
 
 
@@ -45,8 +46,9 @@ def read(folder: str | Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         whole = record.pop("sha256", None) == _checksum(record)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise damage_error(folder, "run.json is not valid") from error
-    if version != FORMAT_VERSION:
-        raise ValueError(f"{folder} has run format {version!r}, but this version reads {FORMAT_VERSION}")
+    if version not in range(_OLDEST_VERSION, FORMAT_VERSION + 1):
+        known = f"{_OLDEST_VERSION} to {FORMAT_VERSION}"
+        raise ValueError(f"{folder} has run format {version!r}, but this version reads {known}")
     if not whole:
         raise damage_error(folder, "run.json does not match its checksum")
     digest = str(record.get("weights_sha256"))

@@ -23,7 +23,7 @@ from dpr.forecaster import run_format
 from dpr.training.state_dicts import storable_copies
 
 PICTURES = ("forecast.png", "training.png", "routing.png", "experts.png")
-_LOCK = ".dpr.lock"
+_SERIES, _LOCK = "series.csv", ".dpr.lock"
 
 
 class RunWriter:
@@ -53,7 +53,7 @@ class RunWriter:
             check_folder(self._checkpoint.parent, f"a run to {folder}")
         self._present_record()
 
-    def write(self, record: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    def write(self, record: Mapping[str, Any], tensors: Mapping[str, Tensor], series_errors: bytes) -> None:
         """Replace the folder's run, if it has one, and clear away the checkpoint."""
         weights = safetensors.torch.save(storable_copies(tensors))
         digest = hashlib.sha256(weights).hexdigest()
@@ -86,12 +86,16 @@ class RunWriter:
             self._checkpoint.parent.rmdir()
         if "metrics" in old and "pictures" not in old:
             self._set_pictures_aside(old["metrics"])
+        try:
+            self.add_file(_SERIES, series_errors)
+        except OSError as error:
+            warnings.warn(f"the run is saved, but {_SERIES} could not be written: {error}", stacklevel=3)
 
-    def add_picture(self, name: str, content: bytes) -> None:
+    def add_file(self, name: str, content: bytes) -> None:
         """Add one to the run that was just written. It is recorded first, so no kill leaves it unowned."""
         path = self.folder / name
         if os.path.lexists(path):
-            raise FileExistsError(f"{path} exists, and is not a picture that a run drew")
+            raise FileExistsError(f"{path} exists, and is not one that a run wrote")
         self._record["pictures"][name] = hashlib.sha256(content).hexdigest()
         with atomic_write(self.folder / "run.json") as file:
             file.write(run_format.json_with_checksum(self._record))
@@ -113,7 +117,7 @@ class RunWriter:
 
     def _files_of(self, record: Mapping[str, Any]) -> set[Path]:
         """The weights and pictures that `record` lists, if they are still as it describes them."""
-        digests = {name: record.get("pictures", {}).get(name) for name in PICTURES}
+        digests = {name: record.get("pictures", {}).get(name) for name in (_SERIES, *PICTURES)}
         if digest := record.get("weights_sha256"):
             digests[run_format.weights_name(str(digest))] = digest
         listed = {self.folder / name: digest for name, digest in digests.items() if digest}
@@ -134,7 +138,7 @@ class RunWriter:
                 )
 
     def _drafts(self) -> list[Path]:
-        files = [self.folder / name for name in ("run.json", "metrics.json", *PICTURES)]
+        files = [self.folder / name for name in ("run.json", "metrics.json", _SERIES, *PICTURES)]
         if self._record:
             files.append(self.folder / run_format.weights_name(self._record["weights_sha256"]))
         return [draft for path in (*files, self._checkpoint) for draft in drafts_of(path)]
@@ -172,7 +176,7 @@ def lock_run_folder(folder: str | Path, overwrite: bool, resume: bool | None = N
 
 def pictures_for(metrics: Mapping[str, Any]) -> list[str]:
     """The pictures that the commands draw for a run with these metrics."""
-    wanted = True, True, metrics.get("backend"), "pcr" in metrics
+    wanted = True, metrics.get("epochs", True), metrics.get("backend"), "pcr" in metrics
     return [name for name, drawn in zip(PICTURES, wanted, strict=True) if drawn]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from dpr.common.messages import counted, listed, printable
 
-_BASELINES = {"last_value": "last value", "seasonal_naive": "seasonal naive", "ridge": "ridge regression"}
+BASELINES = {"last_value": "last value", "seasonal_naive": "seasonal naive", "ridge": "ridge regression"}
 
 
 def what_was_read(facts: Mapping[str, Any], names: Sequence[str]) -> list[str]:
@@ -24,10 +24,10 @@ def results(metrics: Mapping[str, Any]) -> list[str]:
         *_errors(metrics),
         "",
         *_correction(metrics),
-        *_verdict(metrics),
+        *(_mixture(metrics) if "members" in metrics else _verdict(metrics)),
         *_intervals(metrics["intervals"]),
     ]
-    if shifted := metrics.get("level_shifts"):
+    if (shifted := metrics.get("level_shifts")) and "members" not in metrics:
         lines.append(f"Columns {level_shift(metrics['lookback'])}: {listed(shifted)}.")
     return [printable(line) for line in lines]
 
@@ -49,11 +49,10 @@ def coverage(percentages: Mapping[str, float]) -> str:
 
 
 def _model(metrics: Mapping[str, Any]) -> list[str]:
-    lines = [
-        f"{metrics['model']}, {metrics['lookback']:,} -> {counted(metrics['horizon'], 'row')}, "
-        f"{metrics['parameters']:,} parameters; "
-        f"kept epoch {metrics['best_epoch']} of {len(metrics['epochs'])}, {metrics['seconds']:.0f} s"
-    ]
+    task, epochs = counted(metrics["horizon"], "row"), len(metrics["epochs"])
+    network = f"{metrics['parameters']:,} parameters; kept epoch {metrics['best_epoch']} of {epochs}"
+    task = f"{metrics['lookback']:,} -> {task}, {network}" if epochs else f"{task} ahead"
+    lines = [f"{metrics['model']}, {task}, {metrics['seconds']:.0f} s"]
     if pcr := metrics.get("pcr"):
         lines.append(
             f"PCR with {pcr['routing']} routing, {pcr['parameters']:,} more parameters; "
@@ -68,16 +67,37 @@ def _model(metrics: Mapping[str, Any]) -> list[str]:
 
 def _errors(metrics: Mapping[str, Any]) -> list[str]:
     season = metrics["data"]["season"]
-    labels = _BASELINES | {"seasonal_naive": f"seasonal naive ({season or 'no season'})"}
-    rows = [(metrics["model"], metrics["test"]), *((labels[n], metrics["baselines"][n]) for n in labels)]
+    labels = BASELINES | {"seasonal_naive": f"seasonal naive ({season or 'no season'})"}
+    rivals = metrics["baselines"] | metrics.get("members", {})
+    order = [name for name in ("dprnet", "ets", "theta", *labels) if name in rivals]
+    rows = [
+        (metrics["model"], metrics["test"]),
+        *((labels.get(n, n), rivals[n]) for n in order if n != metrics["model"]),
+    ]
     if "frozen" in metrics:
         rows.insert(1, ("without PCR", metrics["frozen"]))
     width = max(len(label) for label, _ in rows)
     values = f" and {counted(metrics['test_values'], 'value')}" if "test_values" in metrics else ""
     return [
         f"Test error over {counted(metrics['test']['windows'], 'window')}{values}, in standardised units:",
-        *(f"  {label:<{width}}  MSE {_error(s['mse']):<9}  MAE {_error(s['mae'])}" for label, s in rows),
+        *(f"  {label:<{width}}  {_scores(scores)}" for label, scores in rows),
     ]
+
+
+def _scores(scores: Mapping[str, float]) -> str:
+    weight = f"weight {scores['weight']:.2f}" if "weight" in scores else ""
+    return f"MSE {_error(scores['mse']):<9}  MAE {_error(scores['mae']):<9}  {weight}".rstrip()
+
+
+def _mixture(metrics: Mapping[str, Any]) -> list[str]:
+    lines = ["Each series is forecast from its own past: columns do not inform each other."] * (
+        metrics["data"]["channels"] > 1
+    )
+    if metrics["model"] == "auto" and "dprnet" not in metrics["members"]:
+        lines.append("The table is too short to train dprnet or the ridge regression, so they sit out.")
+    if (steps := metrics["scored_horizon"]) < metrics["horizon"]:
+        lines.append(f"The table is long enough to score only {counted(steps, 'row')} ahead.")
+    return lines
 
 
 def _correction(metrics: Mapping[str, Any]) -> list[str]:
@@ -98,7 +118,7 @@ def _correction(metrics: Mapping[str, Any]) -> list[str]:
 def _verdict(metrics: Mapping[str, Any]) -> list[str]:
     test, baselines = metrics["test"], metrics["baselines"]
     losses = []
-    for name, label in _BASELINES.items():
+    for name, label in BASELINES.items():
         lost = [metric for metric, winners in metrics["beaten_by"].items() if name in winners]
         if gaps := [f"whose {m.upper()} is {_lower(baselines[name][m], test[m])}" for m in lost]:
             losses.append(f"The model loses to {label}, {' and '.join(gaps)}.")

@@ -1,12 +1,14 @@
 """Which rows train, validate and test under each protocol."""
 
 import bisect
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 PROTOCOLS = ("paper", "tslib")
 
 _ETT_BORDERS = {"etth": (8640, 11520, 14400), "ettm": (34560, 46080, 57600)}  # 12, 4 and 4 months
+_LONGEST_CYCLE = 1000  # times the longest horizon, this is the limit of a model's head
 _PAPER_LOOKBACKS = {"national_illness": 24, "illness": 24, "ili": 24, "covid19": 36, "sunspots": 36}
 
 
@@ -33,6 +35,17 @@ def default_lookback(
     # In a short series every row of look-back costs a training window, and adds weights to fit.
     useful = max(2 * horizon, 2 * (season or 0), rows // 10)
     return max(8, min(96, useful, (rows - 3 * horizon) // 3))
+
+
+def covering(lookback: int, cycles: Iterable[int], rows: int, horizon: int) -> int:
+    """Lengthen a look-back to the longest cycle at which a quarter of the training rows start a window."""
+    room = min(_LONGEST_CYCLE, _borders(rows, horizon, None, "")[0] * 3 // 4 - horizon)
+    return max(lookback, *(cycle for cycle in (0, *cycles) if cycle <= max(room, 0)))
+
+
+def can_split(rows: int, horizon: int) -> bool:
+    """Whether the training rows hold a window with the default look-back."""
+    return _borders(rows, horizon, None, "")[0] >= default_lookback(rows, horizon, None, None) + horizon
 
 
 def split_rows(rows: int, lookback: int, horizon: int, protocol: str | None, name: str | None) -> Split:

@@ -25,6 +25,9 @@ _NO_NUMBERS = "the data has no column of numbers to forecast"
 _ACCEPTED = "a pandas DataFrame, a polars or Arrow table, or a path"
 
 
+class AbsentColumnsError(ValueError): ...
+
+
 class ArrowTable(Protocol):
     def __arrow_c_stream__(self, requested_schema: Any = None) -> object: ...
 
@@ -73,15 +76,22 @@ class Table:
         times = self._axis(name).times
         return pd.Series(self.values[-len(times) :, self._positions[name]], times, name=name)
 
-    def future(self, name: str, steps: int) -> pd.Index:
-        """The times of the `steps` rows after a channel's last."""
-        return self._axis(name).future(steps)
+    def future(self, name: str, steps: int, back: int = 0) -> pd.Index:
+        """The times of the `steps` rows after a channel's last, or from so many rows further `back`."""
+        return self._axis(name).future(steps, back)
 
-    def forecast_frame(self, values: np.ndarray, extras: Mapping[str, np.ndarray] = {}) -> pd.DataFrame:
+    def forecast_frame(
+        self, values: np.ndarray, extras: Mapping[str, Any] = {}, back: int = 0
+    ) -> pd.DataFrame:
         """Label a forecast [H, C]. The extra "lo-80" of the column "load" follows it, as "load-lo-80"."""
         stacked = np.stack([values, *extras.values()], axis=-1)
-        future = {series: self._axes[series].future(len(values)) for series in set(self._series)}
+        future = {series: self._axes[series].future(len(values), back) for series in set(self._series)}
         return self._frame(stacked, list(extras), future)
+
+    def from_first_value(self) -> "Table":
+        rows = len(self.values) - int(np.isnan(self.values).all(axis=1).argmin())
+        axes = [replace(axis, stamps=axis.stamps[-rows:]) for axis in self._axes]
+        return replace(self, values=self.values[-rows:], _axes=axes)
 
     @cached_property
     def _positions(self) -> dict[str, int]:
@@ -284,7 +294,7 @@ def _spread(values: np.ndarray, places: np.ndarray, rows: int, series: int) -> n
 
 def _check_present(names: Sequence[str], known: Container[str]) -> None:
     if absent := [name for name in names if name not in known]:
-        raise ValueError(f"the data lacks columns that the model was fitted on: {listed(absent)}")
+        raise AbsentColumnsError(f"the data lacks columns that the model was fitted on: {listed(absent)}")
 
 
 def _values(

@@ -161,10 +161,10 @@ class Axis:
         last = self.grid.slots(stamps[-1:])[0] if self.grid else _CLOSED
         return Axis(stamps, self.form, self.grid, self.last - rows if last == _CLOSED else last)
 
-    def future(self, rows: int) -> pd.Index:
+    def future(self, rows: int, back: int = 0) -> pd.Index:
         if self.grid is None:
             raise ValueError(f"one time does not show the step; give it, as in {argument('step', '1D')}")
-        return self.form.times(self.grid.at(self.last + np.arange(1, rows + 1)))
+        return self.form.times(self.grid.at(self.last - back + np.arange(1, rows + 1)))
 
 
 def place_on_grid(

@@ -4,6 +4,7 @@ import math
 import sys
 import warnings
 from dataclasses import asdict, dataclass, field
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +12,16 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
+from dpr.common.deepcopy import copy_module
 from dpr.common.seeding import seeded
 from dpr.training import distributed
 from dpr.training.checkpoint import Checkpoint
 from dpr.training.learner import Learner
-from dpr.training.recipe import Recipe
+from dpr.training.recipe import Recipe, Schedule
 from dpr.training.scoring import score
 from dpr.training.windows import Windows
+
+_FURTHER_STEPS = 100
 
 
 @dataclass
@@ -78,6 +82,16 @@ def train(
     model.load_state_dict(distributed.from_leader(learner.best.cpu().state_dict))
     model.eval()
     return history
+
+
+@torch.enable_grad()
+def train_further(model: nn.Module, windows: Windows, recipe: Recipe, plan: Schedule, done: int) -> nn.Module:
+    """Return a copy of a `model` that was trained for `done` epochs, after gentle steps on `windows`."""
+    learner = Learner(copy_module(model).train(), recipe, plan.learning_rate / 3)
+    steps, order = min(_FURTHER_STEPS, done * plan.steps_per_epoch), torch.Generator().manual_seed(0)
+    for batch in islice((b for _ in range(steps) for b in windows.batches(plan.batch_size, order)), steps):
+        learner.step(*batch)
+    return learner.average.eval()
 
 
 def _run_epoch(learner: Learner, windows: Windows, batch_size: int, seed: int, bar: tqdm) -> float:

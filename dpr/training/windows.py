@@ -17,6 +17,11 @@ def varies(values: np.ndarray) -> np.ndarray:
     return high - low > 2 * np.spacing(np.abs(high))
 
 
+def window_deviation(inputs: Tensor) -> Tensor:
+    """Each window's standard deviation, [B, 1, C]."""
+    return (inputs - inputs.mean(1, keepdim=True)).square_().mean(1, keepdim=True).sqrt_()
+
+
 class Scaler(NamedTuple):
     """Each channel's mean and standard deviation. In float64, which keeps a small signal on a huge offset."""
 
@@ -99,9 +104,12 @@ class Windows:
 
     def sample(self, size: int, most: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield batches of at most `most` windows in all, oldest first, and always the same ones."""
-        # Drawn at random, since an even spacing could keep to one phase of a season.
+        return map(self.take, self.drawn(most).split(size))
+
+    def drawn(self, most: int) -> Tensor:
+        """The indices of a sample: a random one, as an even spacing could keep to one phase of a season."""
         drawn = torch.randperm(len(self), generator=torch.Generator().manual_seed(0))[:most]
-        return map(self.take, drawn.sort().values.to(self.view.device).split(size))
+        return drawn.sort().values.to(self.view.device)
 
     def take(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         """Return the inputs and targets of the windows at `indices`, which count from 0."""

@@ -19,6 +19,7 @@ from dpr.forecaster import run_format
 from dpr.training.learner import Learner
 
 DRAWN = ["fit", "data.csv", "--horizon", "6", "--lookback", "24", "--epochs", "1", "--out", "runs/first"]
+DRAWN += ["--model", "dprnet"]
 FIT = [*DRAWN, "--no-plots"]
 PREDICT = ["predict", "runs/first", "data.csv"]
 

@@ -2,7 +2,7 @@
 
 from dpr import Forecaster
 
-QUICK = {"horizon": 6, "lookback": 24, "epochs": 1, "model_options": {"d_model": 16}}
+QUICK = {"model": "dprnet", "horizon": 6, "lookback": 24, "epochs": 1, "model_options": {"d_model": 16}}
 LINEAR = {"model": "dlinear", "model_options": {}}
 
 

@@ -56,7 +56,7 @@ def test_metrics_hold_the_mean_modulation(waves):
 def test_metrics_name_the_back_end_that_ran(fitted, waves):
     assert fitted.metrics["backend"] == ("triton" if torch.cuda.is_available() else "cpu")
     assert fit(waves, backend="reference").metrics["backend"] == "reference"
-    assert fit(waves, model_options={"top_k": 2}).metrics["backend"] == "reference"
+    assert fit(waves, model_options={"top_k": 2}).metrics["backend"] == fitted.metrics["backend"]
     assert fit(waves, model_options={"use_dpr": False}).metrics["backend"] is None
 
 

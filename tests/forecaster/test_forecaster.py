@@ -20,7 +20,10 @@ def test_forecasts_the_next_rows_in_the_datas_units(fitted, waves):
 
 def test_with_defaults_the_airline_passengers_beat_seasonal_naive(public_data):
     file = public_data / "wild" / "airline-passengers.csv"
-    forecaster, values = Forecaster(horizon=12).fit(file, progress=False), pd.read_csv(file)["Passengers"]
+    forecaster, values = (
+        Forecaster(12, model="dprnet").fit(file, progress=False),
+        pd.read_csv(file)["Passengers"],
+    )
     errors = np.array([values.diff(12)[row : row + 12] for row in range(116, 133)]) / values[:100].std(ddof=0)
     assert forecaster.metrics["test"]["windows"] == len(errors)
     assert forecaster.metrics["test"]["mse"] < np.square(errors).mean()

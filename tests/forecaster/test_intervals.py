@@ -3,7 +3,8 @@ import pytest
 import torch
 
 from dpr.forecaster.baseline_models import Ridge, SeasonalNaive
-from dpr.forecaster.intervals import Intervals, check_level
+from dpr.forecaster.intervals import Intervals, checked_levels
+from dpr.forecaster.level_shifts import level_shifted
 from dpr.training.windows import Windows
 
 LAST = SeasonalNaive(1, 8)
@@ -69,7 +70,7 @@ def test_rounding_in_flat_windows_is_no_movement_to_scale_by():
     intervals = Intervals.calibrate(Ridge(torch.zeros(2, 8), 0), flat, 64)
     assert intervals.movement.any()
     assert (intervals.activity(torch.randn(1, 24, 50)) == 1).all()
-    assert not intervals.shifted(next(flat.batches(1))[0]).any()
+    assert not level_shifted(flat.series.numpy(), 24, None).any()
 
 
 def test_a_few_lucky_errors_give_way_to_larger_ones_in_training():
@@ -103,4 +104,4 @@ def test_a_calibrations_size_is_bounded():
 @pytest.mark.parametrize("level", [0.8, 100, -5, float("nan"), "80", True])
 def test_a_bad_level_is_refused(level):
     with pytest.raises((TypeError, ValueError), match=r"^level is"):
-        check_level(level)
+        checked_levels(level)

@@ -52,7 +52,7 @@ def test_overwriting_keeps_the_users_files_whatever_their_names(capsys):
     for seed in "01":
         assert main([*DRAWN, "--overwrite", "--seed", seed]) == 0
         assert contents().items() >= mine.items()
-        assert len(contents()) == len(mine) + 4
+        assert len(contents()) == len(mine) + 5
         assert "training.png exists, and is not a picture that a run drew" in capsys.readouterr().err
 
 
@@ -92,7 +92,7 @@ def test_a_refused_fit_leaves_the_run_and_the_checkpoint_as_they_were(mistake):
 def test_drafts_of_a_killed_fit_are_no_obstacle_and_are_cleared_away():
     put(".dpr.lock", ".checkpoint/.training.safetensors.0123456789abcdef.partial")
     assert main(FIT) == 0
-    assert len(os.listdir(RUN)) == 3
+    assert len(os.listdir(RUN)) == 4
 
 
 def test_a_second_writer_is_refused_while_a_fit_trains(fitted, monkeypatch, capsys):

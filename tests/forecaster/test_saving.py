@@ -42,7 +42,7 @@ def test_a_run_is_replaced_only_when_asked_and_other_files_stay(fitted, waves, r
     assert Forecaster.load(run).metrics == fitted.metrics
     other.save(run, overwrite=True)
     assert Forecaster.load(run).metrics == other.metrics
-    assert sorted(path.suffix for path in run.iterdir()) == [".json", ".json", ".safetensors", ".txt"]
+    assert sorted(path.suffix for path in run.iterdir()) == [".csv", ".json", ".json", ".safetensors", ".txt"]
 
 
 def test_an_unfinished_run_is_replaced_only_when_asked_and_then_cannot_resume(fitted, tmp_path):
@@ -70,7 +70,7 @@ def test_an_interrupted_save_leaves_one_whole_run(fitted, waves, run, monkeypatc
     survivor, loaded = other if file == "metrics.json" else fitted, Forecaster.load(run)
     assert loaded.metrics == survivor.metrics
     assert_frame_equal(loaded.predict(waves), survivor.predict(waves), check_exact=True)
-    assert len(list(run.iterdir())) == 3
+    assert len(list(run.iterdir())) == 3 + (survivor is fitted)  # no series.csv of another run
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_a_record_that_does_not_describe_its_weights_is_refused(run):
     record, tensors = run_format.read(run)
     del record["weights_sha256"], tensors["network.head.bias"]
     with lock_run_folder(run, overwrite=True) as writer:
-        writer.write(record, tensors)
+        writer.write(record, tensors, b"")
     with pytest.raises(ValueError, match=r"damaged.*describe"):
         Forecaster.load(run)
 

@@ -1,0 +1,219 @@
+import io
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from dpr import Forecaster
+from dpr.cli import main
+from dpr.forecaster.dataset import prepare
+from dpr.forecaster.mixture import MEMBERS, Batch, Mixture
+from dpr.tables.table import as_table
+from tests.forecaster.quick import fit
+
+pytestmark = pytest.mark.filterwarnings("error", "ignore:the validation rows are too few")
+
+
+def auto(frame, **options):
+    return fit(frame, **{"model": "auto", "lookback": None} | options)
+
+
+def timed(frequency, **columns):
+    frame = pd.DataFrame(columns)
+    return frame.set_axis(pd.date_range("2000-01-03", periods=len(frame), freq=frequency, name="date"))
+
+
+def noise(rows, seed=0):
+    return np.random.default_rng(seed).normal(size=rows)
+
+
+def weekly_cycle(rows):
+    return 100 + 10 * np.sin(2 * np.pi * np.arange(rows) / 7) + 2 * noise(rows)
+
+
+@pytest.fixture(scope="module")
+def days():
+    return timed("D", a=weekly_cycle(300), b=50 + noise(300, 1).cumsum())
+
+
+@pytest.fixture(scope="module")
+def mixed(days):
+    return auto(days)
+
+
+def test_the_default_mixes_five_members_and_says_how(mixed, days):
+    assert Forecaster(6).model == "auto"
+    members, summary = mixed.metrics["members"], mixed.summary()
+    assert tuple(members) == MEMBERS
+    assert sum(member["weight"] for member in members.values()) == pytest.approx(1)
+    assert len(re.findall(r"MSE .* MAE .* weight", summary)) == 5
+    assert summary.count("columns do not inform each other") == 1
+    assert mixed.metrics["test"]["mae"] < members["dprnet"]["mae"]
+    assert mixed.evaluate(days) == mixed.metrics["test"]
+    assert mixed.evaluate(days, "validation") == mixed.metrics["validation"]
+
+
+def test_weights_follow_many_errors_and_stay_near_equal_on_few():
+    errors = torch.randn(2, 50, 4, 3, generator=torch.Generator().manual_seed(0))
+    zeros = torch.zeros(50, 4, 3)
+    batch = Batch({"ets": errors[0], "theta": 5 * errors[1]}, zeros, zeros, zeros)
+    equal = Mixture({"ets": 0.5, "theta": 0.5}, {}, {}, None)
+    assert equal.weighted([batch], 1000).weights["ets"] > 0.9
+    assert 0.5 < equal.weighted([batch], 0.1).weights["ets"] < 0.6
+
+
+def test_the_test_rows_reach_only_the_refitted_members(mixed, days):
+    changed = days.copy()
+    changed.iloc[-50:] += 3 * noise(50, 2)[:, None]
+    other = auto(changed)
+    torch.testing.assert_close(other.network.state_dict(), mixed.network.state_dict(), atol=0, rtol=0)
+    assert other.evaluate(days, "all", level=80) == mixed.evaluate(days, "all", level=80)
+    assert not np.allclose(other.predict(days), mixed.predict(days), rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", MEMBERS[1:])
+def test_a_member_by_name_scores_as_it_does_in_the_mixture(mixed, days, name, tmp_path):
+    alone = Forecaster(6, model=name).fit(days, progress=False)
+    assert alone.metrics["test"]["mae"] == pytest.approx(mixed.metrics["members"][name]["mae"])
+    alone.save(tmp_path)
+    pd.testing.assert_frame_equal(Forecaster.load(tmp_path).predict(days), alone.predict(days))
+    with pytest.raises(ValueError, match="has no network"):
+        alone.fit_pcr(days)
+
+
+def test_a_protocol_gives_the_network_alone(waves):
+    default, named = (fit(waves, model=model, protocol="tslib") for model in ("auto", "dprnet"))
+    assert default.metrics | {"seconds": 0} == named.metrics | {"seconds": 0}
+
+
+def test_pcr_and_the_routing_picture_act_on_the_mixtures_network(mixed, days, tmp_path):
+    corrected = mixed.fit_pcr(days, experts=2, rank=2, rounds=1)
+    torch.testing.assert_close(corrected.network.backbone.state_dict(), mixed.network.state_dict())
+    assert corrected.metrics["frozen"] == mixed.metrics["test"]
+    assert corrected.metrics["members"]["ets"]["mae"] == mixed.metrics["members"]["ets"]["mae"]
+    wide = days.assign(c=days["a"] + days["b"])
+    for number, run in enumerate([mixed, corrected, corrected.add_channels(wide)]):
+        run.save(tmp_path / str(number))
+        loaded, frame = Forecaster.load(tmp_path / str(number)), wide[run.columns]
+        pd.testing.assert_frame_equal(loaded.predict(frame, level=80), run.predict(frame, level=80))
+    assert mixed.plot_routing(days).axes
+
+
+@pytest.mark.parametrize(
+    ("frequency", "rows", "horizon", "lookback"),
+    [("MS", 60, 12, 12), ("h", 2000, 24, 168), ("h", 200, 24, 42)],
+)
+def test_the_lookback_covers_a_season_where_the_table_allows(frequency, rows, horizon, lookback):
+    table = as_table(timed(frequency, y=noise(rows)))
+    data = prepare(table, horizon, None, None, None, torch.device("cpu"), members=MEMBERS)
+    assert data.training.lookback == lookback
+
+
+@pytest.mark.parametrize(("rows", "horizon"), [(8, 1), (8, 12), (36, 12)])
+def test_a_short_table_is_forecast(rows, horizon):
+    values = 100 + 2.0 * np.arange(rows + horizon) + noise(rows + horizon)
+    frame = timed("MS", y=values[:rows])
+    forecaster = auto(frame, horizon=horizon)
+    forecast = forecaster.predict(frame, level=80)
+    assert forecast.notna().all(axis=None)
+    assert abs(forecast["y"] - values[rows:]).mean() < 2 + horizon / 3  # the last value is off by 1 + horizon
+    assert "too short to train" in forecaster.summary()
+    assert forecaster.evaluate(frame) == forecaster.metrics["test"]
+
+
+def test_a_young_series_is_forecast(days):
+    frame = days.assign(young=days["a"].iloc[-40:] * 1000, newborn=days["b"].iloc[-8:] / 1000)
+    forecast = auto(frame).predict(frame, level=80)
+    assert forecast.notna().all(axis=None)
+    np.testing.assert_allclose(forecast["young"], 1000 * weekly_cycle(306)[-6:], rtol=0.08)
+    np.testing.assert_allclose(forecast["newborn"], frame["newborn"].iloc[-1], rtol=0.2)
+
+
+def test_a_table_may_start_with_empty_rows(days):
+    frame = days[["a"]].assign(a=days["a"].iloc[-20:])
+    forecaster = auto(frame)
+    assert forecaster.evaluate(frame) == forecaster.metrics["test"]
+    np.testing.assert_allclose(forecaster.predict(frame)["a"], weekly_cycle(306)[-6:], rtol=0.1)
+
+
+def test_an_outlier_in_the_newest_rows_does_not_ruin_the_refitted_members(days):
+    frame = days.copy()
+    frame.iloc[-1, 1] = 1e9
+    np.testing.assert_allclose(auto(frame).predict(frame)["a"], weekly_cycle(306)[-6:], rtol=0.08)
+
+
+def test_predict_takes_a_subset_and_new_series(mixed, days):
+    whole = mixed.predict(days, level=80)
+    pd.testing.assert_frame_equal(mixed.predict(days[["b"]], level=80), whole.iloc[:, 3:], rtol=1e-5)
+    with pytest.warns(UserWarning, match="not fitted on.*: 'new'$"):
+        forecast = mixed.predict(days[["b"]].assign(new=1e6 * days["a"]))
+    assert list(forecast) == ["b", "new"]
+    np.testing.assert_allclose(forecast["new"], 1e6 * whole["a"], rtol=0.05)
+    with pytest.raises(ValueError, match="'a' holds text"):
+        mixed.predict(days.assign(a="broken"))
+
+
+def test_each_series_goes_on_from_its_own_last_value(mixed, days):
+    planned = days.assign(a=days["a"].iloc[:-13])
+    forecast = mixed.predict(planned)
+    assert len(forecast) == 12
+    for name, alone in (("a", days[["a"]].iloc[:-13]), ("b", days[["b"]])):
+        expected = mixed.predict(alone)[name]
+        pd.testing.assert_series_equal(forecast[name].dropna(), expected, check_freq=False, rtol=1e-5)
+
+
+def test_so_does_each_series_of_a_long_table(days):
+    long = days.assign(a=days["a"].iloc[:-13]).melt(ignore_index=False, var_name="id").reset_index()
+    forecast = Forecaster(6, model="theta").fit(long, progress=False).predict(long)
+    firsts = forecast.reset_index().groupby("id")["date"].agg(["min", "size"])
+    assert firsts.to_numpy().tolist() == [[days.index[-13], 6], [days.index[-1] + pd.Timedelta("1D"), 6]]
+
+
+@pytest.mark.parametrize("size", [-20, 15, 60])
+@pytest.mark.parametrize("ago", [15, 22, 30])
+def test_the_mixture_follows_a_level_shift_and_a_named_network_warns_of_it(mixed, named, ago, size):
+    values = weekly_cycle(306) + size * (np.arange(306) >= 300 - ago)
+    frame = timed("D", a=values[:300])
+    middle, low, high = mixed.predict(frame, level=95).to_numpy().T
+    assert abs(middle - values[300:]).mean() < max(3, abs(size) / 10)
+    assert ((low < values[300:]) & (values[300:] < high)).sum() >= 5
+    with pytest.warns(UserWarning, match="level shifted"):
+        named.predict(frame)
+
+
+@pytest.fixture(scope="module")
+def named(days):
+    return fit(days[["a"]], lookback=None)
+
+
+def test_intervals_widen_with_the_horizon_and_take_several_levels(mixed, days):
+    forecast = mixed.predict(days, level=[50, 95])
+    assert list(forecast)[:5] == ["a", "a-lo-50", "a-hi-50", "a-lo-95", "a-hi-95"]
+    narrow, wide = (forecast[f"b-hi-{level}"] - forecast["b"] for level in (50, 95))
+    assert (narrow < wide).all()
+    assert wide.is_monotonic_increasing
+    assert wide.iloc[-1] > 1.5 * wide.iloc[0]
+    held = mixed.evaluate(days, level=[50, 95])
+    assert 40 < held["coverage-50"] < 75 < 88 < held["coverage-95"]
+
+
+def test_a_count_is_never_forecast_below_zero():
+    frame = timed("D", count=np.arange(25.0, 0, -1), balance=np.arange(25.5, 1, -1))
+    forecast = Forecaster(6, model="theta").fit(frame, progress=False).predict(frame, level=95)
+    assert forecast.filter(like="count").min(axis=None) == 0
+    assert forecast["balance"].iloc[-1] < 0
+
+
+def test_a_run_holds_each_series_errors(days, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    days.rename(columns={"b": "=b"}).to_csv("days.csv")
+    assert main(["fit", "days.csv", "--horizon=1", "--model=seasonal_naive", "--no-plots", "--out=run"]) == 0
+    errors, naive = pd.read_csv("run/series.csv", index_col="series"), days.diff(7).abs()
+    assert list(errors.index) == ["a", "'=b"]
+    np.testing.assert_allclose(errors["mae"], naive[240:].mean(), rtol=1e-5)
+    np.testing.assert_allclose(errors["mase"], naive[240:].mean() / naive[:240].mean(), rtol=1e-5)
+    capsys.readouterr()
+    assert main(["predict", "run", "days.csv", "--level=50,80"]) == 0
+    assert {"a-lo-50", "a-hi-80"} < set(pd.read_csv(io.StringIO(capsys.readouterr().out)))
