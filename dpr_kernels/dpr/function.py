@@ -1,6 +1,6 @@
 """The DPR op as the dispatch code sees it. Its inputs are x, the mask and the flattened parameters."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -46,7 +46,7 @@ class DPROp(Op):
     def count_outputs(self, options: Options) -> int:
         return 1 + options.return_routing
 
-    def plan_key(self, options: Options) -> Hashable:
+    def plan_key(self, options: Options) -> tuple:
         # With the types, or 1 would pass for True.
         return options, type(options.causal), type(options.top_k), type(options.return_routing)
 
