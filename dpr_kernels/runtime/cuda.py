@@ -18,7 +18,7 @@ def device_refusal(device: torch.device) -> str | None:
     major, minor = torch.cuda.get_device_capability(device)
     if (major, minor) < (7, 5):
         return f"{device} has compute capability {major}.{minor}, and it needs 7.5"
-    # Machine code runs on later GPUs of its major version, and the newest's PTX on any later GPU.
+    # Machine code runs on later GPUs of its major version, and the PTX on any GPU after the newest.
     built, number = [int(n) for n in kernels.architectures.split()], 10 * major + minor
     if any(10 * major <= n <= number for n in built):
         return None

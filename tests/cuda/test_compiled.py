@@ -149,9 +149,11 @@ def test_no_atomics(binary):
     assert [line for line in lines if re.search(r"\b(ATOM[GS]?|REDG?)\.", line)] == []
 
 
-def test_the_newest_architecture_has_ptx(cuobjdump, module):
+def test_there_is_ptx_for_later_gpus(cuobjdump, module):
     listing = subprocess.check_output([cuobjdump, "-lptx", module.__file__], text=True)
-    assert set(re.findall(r"sm_(\d+)", listing)) == {module.architectures.split()[-1]}
+    (ptx,) = set(re.findall(r"sm_(\d+)", listing))
+    assert ptx in module.architectures.split()
+    assert int(ptx) >= 80 or module.architectures == ptx  # sm_75's would leave the tensor cores idle
 
 
 def test_the_module_needs_neither_torch_nor_a_cuda_runtime(module):

@@ -87,13 +87,15 @@ def test_it_is_built_wherever_nvcc_is_found_unless_declined(monkeypatch):
 @pytest.mark.usefixtures("nvcc")
 def test_the_build_follows_the_environment_and_a_failure_names_the_way_out(tmp_path, monkeypatch):
     monkeypatch.setenv("MAX_JOBS", "3")
-    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.9")
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "7.5 8.9 9.0")
     with pytest.raises(SystemExit, match=r"_cuda failed to build.*DPR_BUILD_CUDA=0"):
         build.build({"dpr_kernels._cuda": tmp_path / "_cuda.so"}, tmp_path)
     flags = set((tmp_path / "dpr_kernels._cuda/build.ninja").read_text().split())
     assert "--threads=3" in flags
     assert {flag.partition("=arch=")[2] for flag in flags if "gencode" in flag} == {
+        "compute_75,code=sm_75",
         "compute_89,code=sm_89",
+        "compute_89,code=sm_90",
         "compute_89,code=compute_89",
     }
 
