@@ -130,6 +130,8 @@ def _routing(code: Sequence[Instruction]) -> float:
     def trips_of(opcodes: Counter) -> int:
         if opcodes["HMMA"]:
             return _CONTEXT_SLICES if opcodes["MUFU"] else _CHANNEL_SLICES // 2
+        if opcodes["SHFL"]:  # top_k's
+            return 0
         return adding_up if opcodes["STG"] else clearing
 
     needed = {

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from dpr_kernels.dispatch import self_check
 from dpr_kernels.dispatch.torch_compat import tf32_allowed
 from dpr_kernels.dpr import native
 from dpr_kernels.dpr.operands import Options, Params, Sizes
@@ -13,6 +14,7 @@ from dpr_kernels.runtime import cuda
 
 _TF32X3, _TF32, _F16, _BF16 = range(4)  # Precision in csrc/dpr/cuda/plan.h
 _HALF_PRECISIONS = {torch.float16: _F16, torch.bfloat16: _BF16}
+_SELF_CHECK_MULTIPROCESSORS = 2  # more than one block, and more than one tile a warp
 
 
 def refusal(x: Tensor, sizes: Sizes) -> str | None:
@@ -35,7 +37,8 @@ def _multiprocessors(device: int) -> int:
 def _launch(kernel: Callable[..., None], x: Tensor, options: Options, call: tuple) -> None:
     precision = _HALF_PRECISIONS.get(options.autocast or x.dtype) or (_TF32 if tf32_allowed() else _TF32X3)
     allocate = functools.partial(x.new_empty, dtype=torch.uint8)
-    cuda.launch(kernel, x, call, _multiprocessors(x.get_device()), precision, allocate)
+    processors = _SELF_CHECK_MULTIPROCESSORS if self_check.is_running() else _multiprocessors(x.get_device())
+    cuda.launch(kernel, x, call, processors, precision, allocate)
 
 
 def _mixes_half_types(x: Tensor, options: Options) -> bool:

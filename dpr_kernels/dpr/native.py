@@ -32,8 +32,6 @@ def _arrays(params: Params) -> list[int]:
 
 def inputs(x: Tensor, mask: Tensor | None, params: Params[Tensor], sizes: Sizes, options: Options) -> tuple:
     """The start of both a forward and a backward call; its first item is the shape."""
-    if x.is_cuda and (mask is not None or options.history or options.top_k):
-        raise NotImplementedError("the cuda kernels take no mask, state or top_k")
     shape = x.shape[0], *sizes, options.causal, _DTYPE_CODES[x.dtype], options.top_k or 0, options.history
     return shape, _arrays(params), _strided(x), _address(mask)
 

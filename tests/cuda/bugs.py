@@ -34,6 +34,9 @@ DPR_TYPOS = {
         "dpr/cuda/strips.cuh", "plan.before - earlier", "max_of(plan.before - earlier - 1, 0)"
     ),
     "mask one token long": Bug("dpr/cuda/context.cuh", "plan.shape.length - position", "plan.shape.length"),
+    "every second turn left out": Bug(
+        "dpr/cuda/forward.cu", "turn += plan.forward_warps", "turn += 2 * plan.forward_warps"
+    ),
     "no warp barrier": Bug("dpr/cuda/strips.cuh", "__syncwarp()", "void()"),
     "no wait for x": Bug("dpr/cuda/strips.cuh", "wait_for_copies()", "void()"),
     "no wait for the weights": Bug("dpr/cuda/forward.cu", "wait_for_copies()", "void()"),

@@ -135,7 +135,8 @@ def take_launches():
 
 @functools.cache
 def _load(path):
-    spec = importlib.util.spec_from_file_location(f"{path.parent.name}._cuda", path)
+    # Under the real module's name it would get that one, if a test's imports had loaded it.
+    spec = importlib.util.spec_from_file_location(f"emulated_{path.parent.name}._cuda", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
@@ -162,6 +163,7 @@ def _install(path, gpu):
     torch.cuda.get_device_properties = lambda _: properties
     # Only the probe may believe in the GPU: torch itself would go looking for it.
     real, torch.cuda.is_available = torch.cuda.is_available, lambda: True
+    availability.cache_clear()
     assert availability("cuda"), availability("cuda").detail
     torch.cuda.is_available = real
 

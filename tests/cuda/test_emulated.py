@@ -305,7 +305,7 @@ def test_tf32_is_used_where_allowed(emulate):
 
 def check_launches(dtype, shared_limit):
     # The widest halo, wide rows and the most context features ask for the most shared memory.
-    call = make_call((1, 2, 256), (15,), 512, 1, dtype=dtype, param_dtype=F32)
+    call = make_call((1, 4, 256), (15,), 512, 1, dtype=dtype, param_dtype=F32)
     y = fused_dpr(**call, backend="cuda")
     forward = take_launches()
     y.backward(torch.ones_like(y))
@@ -332,7 +332,7 @@ def test_no_tensor_core_sum_grows_long_enough_to_drift(emulate, tiles, blocks):
 
 
 def check_failed_launch():
-    shim_variable(ctypes.c_int * 3, "shim_settings")[1] = 16 * 1024
+    shim_variable(ctypes.c_int * 3, "shim_settings")[1] = 1024
     with pytest.raises(RuntimeError, match="CUDA error in forward_kernel: more shared memory"):
         fused_dpr(**make_call(*SMALL), backend="cuda")
 

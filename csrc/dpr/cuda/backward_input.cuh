@@ -25,12 +25,13 @@ struct InputGradient {
     const Matrix<const T> dy{static_cast<const T*>(call.dy.data), s.tokens(), s.channels};
     const Matrix<T> dx{static_cast<T*>(call.dx), s.tokens(), s.channels};
     const Rows mine = Rows::consecutive(first + warp_row(), min_of(s.tokens(), first + rows(plan)));
+    const Rows real = without_padding(mine, call.mask);
 
     uint32_t* masks = reinterpret_cast<uint32_t*>(shared_memory());
     const Dy dy_tile(shared_memory() + kMaskBytes);
     const Dz dh_tile(shared_memory() + kDhAt), dz_tile(shared_memory() + kDzAt);
     const Sum sum_tile(shared_memory() + kDzAt);
-    write_masks(masks, plan, first, plan.before);
+    write_masks(masks, plan, call.mask, first, plan.before);
     const PerPattern pi = load_patterns(plan, plan.at<float>(plan.routing), mine);
 
     int staged = -1;
@@ -63,7 +64,7 @@ struct InputGradient {
       for (int left = 0; left < kPanel; left += Slice::kColumns) {
         const int channel = channel_panel * kPanel + left;
         const Slice incoming = load_slice(dy_tile, warp_row(), left);
-        Slice direct = modulate<Operand>(incoming, pi, {plan, plan.from_basis}, channel);
+        Slice direct = modulate<Operand>(incoming, real.exists, pi, {plan, plan.from_basis}, channel);
         Slice routed = load_slice(sum_tile, warp_row(), left);
         for_slice([&](int half, int i) { direct.at(half, i) += routed.at(half, i); });
         store_slice(RowView(dx, mine), channel, direct);

@@ -112,9 +112,11 @@ __global__ void __launch_bounds__(kThreads, blocks_in_sm(sizeof(Stored<Operand>)
   const int64_t stride = int64_t{gridDim.x} * kTileRows;
   for (int64_t top = blockIdx.x * kTileRows + uniform_warp() * kWarpRows; top < s.tokens(); top += stride) {
     const Rows rows = Rows::consecutive(top, s.tokens());
+    // A padded token's inputs are read as zeros, so it adds to no sum, and its dh is zero.
+    const Rows real = without_padding(rows, call.mask);
 
     Router<Operand> router;
-    const RowView h(preact, rows);
+    const RowView h(preact, real);
     DPR_ROLLED
     for (int left = 0; left < s.context; left += Slice::kColumns) router.add(load_slice(h, left), plan, left);
     PerPattern pi = router.route(plan, tau);
@@ -122,7 +124,7 @@ __global__ void __launch_bounds__(kThreads, blocks_in_sm(sizeof(Stored<Operand>)
 
     PerPattern q{};
     const auto pi_weights = sums.weights(pi);
-    const RowView x_rows(x, rows), dy_rows(dy, rows);
+    const RowView x_rows(x, real), dy_rows(dy, real);
     constexpr int kAtOnce = 4 / sizeof(T);  // whole cache lines, and 4 KB a warp under way
     DPR_ROLLED
     for (int first = 0; first < s.channels; first += kAtOnce * Slice::kColumns) {
@@ -140,7 +142,7 @@ __global__ void __launch_bounds__(kThreads, blocks_in_sm(sizeof(Stored<Operand>)
     }
 
     PerPattern dcos{};  // holds dpi at first
-    if (call.drouting) dcos = load_patterns(plan, call.drouting, rows);
+    if (call.drouting) dcos = load_patterns(plan, call.drouting, real);
     float mean[2] = {}, mean_cosine[2] = {}, radial[2] = {};
     for_patterns(plan.pattern_frags, [&](int half, int i) {
       dgamma += pi.at(half, i) * q.at(half, i);

@@ -115,7 +115,7 @@ struct WeightGradient {
       const int64_t first = tile * kTileRows;
       stage<kThreads>(to.dh, dh, first, first_feature, kTileRows);
       if (lags > 0) stage<kThreads>(to.x, x, first - before + first_lag, first_channel, kXRows);
-      write_masks(to.masks, plan, first, before);
+      write_masks(to.masks, plan, call.mask, first, before);
     };
     if (threadIdx.x == 0) *reinterpret_cast<uint4*>(shared_memory() + kZerosAt) = {};
     start_loading(stage_of(0), range);

@@ -1,5 +1,5 @@
 // The two halves of dx = sum_i mirrored_dwconv_i(dh @ proj_weight_i), one tile and one panel at a time.
-// Tiles run over the flattened token axis, and masks keep sequences apart.
+// Tiles run over the flattened token axis, and masks keep sequences apart and padding out.
 #pragma once
 
 #include "dpr/cuda/backward_routing.cuh"
@@ -8,13 +8,20 @@ namespace dpr::cuda {
 
 constexpr int kMaskBytes = kTileRows * sizeof(uint32_t);
 
-// Bit j of masks[r] says that token (first + r) - before + j is in the same sequence as token first + r.
-DPR_DEVICE void write_masks(uint32_t* masks, const Plan& plan, int64_t first, int before) {
+// Bit j of masks[r] says that token (first + r) - before + j is in the same sequence as token first + r,
+// and that neither is padding.
+DPR_DEVICE void write_masks(uint32_t* masks, const Plan& plan, const uint8_t* mask, int64_t first,
+                            int before) {
   if (threadIdx.x >= kTileRows) return;
-  const int64_t position = (first + threadIdx.x) % plan.shape.length;
+  const int64_t token = first + threadIdx.x, position = token % plan.shape.length;
   const int low = int(max_of<int64_t>(before - position, 0));
   const int high = int(min_of<int64_t>(before + plan.shape.length - position, plan.span));
-  masks[threadIdx.x] = (1u << high) - (1u << low);
+  uint32_t live = (1u << high) - (1u << low);
+  if (mask) {
+    const bool real = token < plan.shape.tokens() && mask[token];
+    live = without_padding(real ? live : 0, mask, token - before, plan.span);
+  }
+  masks[threadIdx.x] = live;
 }
 
 // One thread's share of a tile x panel. Each warp's patches cover its own 16 rows. 8 rows reuse each input

@@ -12,6 +12,7 @@ struct ForwardArgs {
   Plan plan;
   Array tau;
   const void* x;
+  const uint8_t* mask;
   void* y;
   float *routing, *preact;
 };
@@ -67,14 +68,15 @@ DPR_DEVICE void modulate_slab(const Matrix<T>& y, const Strips<T>& strips,
   const RowView<T> views[] = {{y, strips.tokens(0)}, {y, strips.tokens(1)}};
   const T* rows[kStripTokens];
 #pragma unroll
-  for (int r = 0; r < kStripTokens; ++r) rows[r] = strips.at(plan.before + r, 8 * quad_lane());
+  for (int r = 0; r < kStripTokens; ++r) rows[r] = strips.token_at(r, 8 * quad_lane());
   DPR_ROLLED
   for (int column = 0; column < min_of(plan.slab, y.columns - left); column += Slice::kColumns) {
     Slice out[kStripHalves];
 #pragma unroll
     for (int m = 0; m < kStripHalves; ++m) {
       const Slice slice = load_slice(rows[2 * m] + column, rows[2 * m + 1] + column);
-      out[m] = modulate<Operand>(slice, pi[m], basis, left + column);
+      const bool real[] = {strips.is_real(2 * m), strips.is_real(2 * m + 1)};
+      out[m] = modulate<Operand>(slice, real, pi[m], basis, left + column);
     }
 #pragma unroll
     for (int m = 0; m < kStripHalves; ++m) store_slice(views[m], left + column, out[m]);
@@ -86,16 +88,18 @@ __global__ void __launch_bounds__(kForwardThreads, 1)
     forward_kernel(const __grid_constant__ ForwardArgs args) {
   const Plan& plan = args.plan;
   const Shape& s = plan.shape;
-  const Matrix<const T> x{static_cast<const T*>(args.x), s.tokens(), s.channels};
-  const Matrix<T> y{static_cast<T*>(args.y), x.rows, x.columns};
-  const Matrix<float> preact{args.preact, x.rows, s.context};
+  const Matrix<const T> x{static_cast<const T*>(args.x), s.sequences * (s.history + s.length), s.channels};
+  const Matrix<T> y{static_cast<T*>(args.y), s.tokens(), x.columns};
+  const Matrix<float> preact{args.preact, y.rows, s.context};
   const uint4* weights = prepare_shared_memory(plan);
   const float tau = element(args.tau, 0);
 
   // A small call reaches every SM before any SM gets a second warp.
   auto first_strip = [](int turn) { return (int64_t{turn} * gridDim.x + blockIdx.x) * kStripsInWarp; };
-  for (int turn = uniform_warp(); first_strip(turn) < plan.strips; turn += kForwardWarps) {
-    const Strips<T> strips(plan, x, first_strip(turn));
+  int turn = uniform_warp();
+  if (turn >= plan.forward_warps) return;
+  for (; first_strip(turn) < plan.strips; turn += plan.forward_warps) {
+    const Strips<T> strips(plan, x, args.mask, first_strip(turn));
     Router<Operand> routers[kStripHalves];
     DPR_ROLLED
     for (int panel = 0;; ++panel) {
@@ -128,7 +132,12 @@ __global__ void __launch_bounds__(kForwardThreads, 1)
     for (int m = 0; m < kStripHalves; ++m) pi[m] = routers[m].route(plan, tau);
     if (args.routing) {
 #pragma unroll
-      for (int m = 0; m < kStripHalves; ++m) store_patterns(plan, args.routing, strips.tokens(m), pi[m]);
+      for (int m = 0; m < kStripHalves; ++m) {
+        for_patterns(plan.pattern_frags, [&](int half, int i) {
+          if (!strips.is_real(2 * m + half)) pi[m].at(half, i) = 0.0f;
+        });
+        store_patterns(plan, args.routing, strips.tokens(m), pi[m]);
+      }
     }
 
     const PatternMatrix basis(plan, plan.from_basis);
@@ -147,7 +156,7 @@ __global__ void __launch_bounds__(kForwardThreads, 1)
 
 void run_forward(const Forward& call, const Plan& plan, cudaStream_t stream) {
   run_pack(call.params, plan, stream);
-  const ForwardArgs args{plan, call.params.tau, call.x.data, call.y, call.routing, call.preact};
+  const ForwardArgs args{plan, call.params.tau, call.x.data, call.mask, call.y, call.routing, call.preact};
   const Grid grid{plan.forward_blocks, kForwardThreads, plan.forward_bytes(), plan.gpu.shared_limit};
   with_types<true>(plan, [&](auto zero, auto operand) {
     launch("forward_kernel", forward_kernel<decltype(zero), decltype(operand)>, grid, stream, args);

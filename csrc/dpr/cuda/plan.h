@@ -67,8 +67,10 @@ struct Plan {
 
   int64_t strip_length, strips_in_sequence, strips;  // the first is L, as far as strips are concerned
   int forward_blocks;
-  int slab;        // channels of x that a warp of the forward kernel stages at a time; a power of two
-  int slab_pitch;  // in bytes
+  int forward_warps;  // that take strips: all of a block's, unless their rows of history would not fit
+  int slab_rows;      // the most that one of them stages
+  int slab;           // channels of x that a warp of the forward kernel stages at a time; a power of two
+  int slab_pitch;     // in bytes
   bool weights_in_shared;
 
   int routing_blocks;
@@ -106,10 +108,8 @@ struct Plan {
   DPR_INLINE int carried_by_thread() const { return kStripTokens * (2 * pattern_frags + 1); }
 
   // The forward kernel's shared memory: a row of zeros, each warp's rows of x, and maybe the weights.
-  DPR_INLINE int slab_at(int warp) const {
-    return (1 + warp * (kStripsInWarp * kStripTokens + span - 1)) * slab_pitch;
-  }
-  DPR_INLINE int weights_at() const { return slab_at(kForwardWarps); }
+  DPR_INLINE int slab_at(int warp) const { return (1 + warp * slab_rows) * slab_pitch; }
+  DPR_INLINE int weights_at() const { return slab_at(forward_warps); }
   DPR_INLINE int forward_bytes() const { return weights_at() + (weights_in_shared ? weight_bytes() : 0); }
 
   // One block's part of routing_sums: [channel, then context feature][pattern], then [warp][dtau, dgamma].
@@ -183,10 +183,16 @@ inline Plan make_plan(const Forward& call, Gpu gpu, Precision precision) {
   if (plan.context_panels > 1) {
     plan.carried = plan.reserve(4 * plan.forward_blocks * kForwardThreads * plan.carried_by_thread());
   }
+  // A warp's rows are consecutive in x, so they include the history of each sequence that starts among them.
+  const int64_t tokens = kStripsInWarp * min_of<int64_t>(plan.strip_length, kStripTokens);
+  const int64_t starts = ceil_div<int64_t>(kStripsInWarp - 1, plan.strips_in_sequence);
+  plan.slab_rows = int(tokens + plan.span - 1 + starts * call.shape.history);
+  plan.forward_warps = kForwardWarps;
   plan.weights_in_shared = true;
   if (!fit_slab(plan, 512, 256)) {
     plan.weights_in_shared = false;
-    fit_slab(plan, 256, 128);  // narrow, as what shared memory does not take is left to L1
+    // Narrow, as what shared memory does not take is left to L1.
+    while (!fit_slab(plan, 256, 128) && plan.forward_warps > 1) --plan.forward_warps;
   }
   return plan;
 }

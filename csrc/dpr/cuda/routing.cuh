@@ -32,10 +32,28 @@ struct FastMath {
   static DPR_DEVICE float exp2(float v) { return fast_exp2(v); }
 };
 
+// Bit r of `rows`, for r under `count`, stands for row first + r. Clears those of padded rows.
+DPR_DEVICE uint32_t without_padding(uint32_t rows, const uint8_t* mask, int64_t first, int count) {
+  DPR_ROLLED
+  for (int r = 0; r < count; ++r) {
+    if (rows >> r & 1 && !mask[first + r]) rows ^= 1u << r;
+  }
+  return rows;
+}
+
+// The same rows, of which the padded ones do not exist.
+DPR_DEVICE Rows without_padding(Rows rows, const uint8_t* mask) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    if (mask && rows.exists[half]) rows.exists[half] = mask[rows.index[half]];
+  }
+  return rows;
+}
+
 // 16 tokens x K. A quad holds rows g and g + 8.
 struct PerPattern {
   static constexpr int kFrags = kMaxPatterns / 8;
-  static DPR_DEVICE int pattern(int i) { return i / 2 * 8 + 2 * quad_lane() + i % 2; }
+  static DPR_DEVICE int pattern(unsigned i) { return i / 2 * 8 + 2 * quad_lane() + i % 2; }
 
   FragC frag[kFrags];
 
@@ -146,12 +164,43 @@ DPR_DEVICE Slice from_patterns(const PerPattern& weights, PatternMatrix matrix, 
   return out;
 }
 
-// slice * (1 + gamma * pi @ basis[:, left : left + 32])
+// slice * (1 + gamma * pi @ basis[:, left : left + 32]) in the real rows. The others are left as they are,
+// where a gain of zero would turn inf into NaN.
 template <class Operand>
-DPR_DEVICE Slice modulate(Slice slice, const PerPattern& pi, PatternMatrix basis, int left) {
+DPR_DEVICE Slice modulate(Slice slice, const bool (&real)[2], const PerPattern& pi, PatternMatrix basis,
+                          int left) {
   Slice gain = from_patterns<Operand>(pi, basis, left);
-  for_slice([&](int half, int i) { slice.at(half, i) += slice.at(half, i) * gain.at(half, i); });
+  for_slice([&](int half, int i) {
+    if (real[half]) slice.at(half, i) += slice.at(half, i) * gain.at(half, i);
+  });
   return slice;
+}
+
+// Sets all but each token's k largest logits to -inf. They are taken out of a copy one by one, and of equal
+// ones the first is taken.
+DPR_DEVICE void keep_largest(PerPattern& logits, int frags, int k) {
+  PerPattern rest = logits;
+  DPR_ROLLED
+  do {
+    float largest[2] = {-INFINITY, -INFINITY};
+    int at[2] = {};
+    for_patterns(frags, [&](int half, int i) {
+      at[half] = rest.at(half, i) > largest[half] ? i : at[half];
+      largest[half] = fmaxf(largest[half], rest.at(half, i));
+    });
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float pattern = PerPattern::pattern(at[half]);
+      const float earliness = largest[half] == quad_max(largest[half]) ? -pattern : -INFINITY;
+      at[half] = quad_max(earliness) == earliness ? at[half] : -1;
+    }
+    for_patterns(frags, [&](int half, int i) {
+      if (i == at[half]) rest.at(half, i) = -INFINITY;
+    });
+  } while (--k > 0);
+  for_patterns(frags, [&](int half, int i) {
+    if (logits.at(half, i) == rest.at(half, i)) logits.at(half, i) = -INFINITY;  // so a NaN stays
+  });
 }
 
 // Takes h a slice at a time. The norm is divided out last, so no slice has to be kept.
@@ -174,12 +223,12 @@ struct Router {
   }
 
   DPR_DEVICE PerPattern route(const Plan& plan, float tau) {
-    const int patterns = plan.shape.patterns;
-    return patterns <= 8 ? softmax(1, patterns, tau) : softmax(PerPattern::kFrags, patterns, tau);
+    const Shape& s = plan.shape;
+    return s.patterns <= 8 ? softmax(1, s, tau) : softmax(PerPattern::kFrags, s, tau);
   }
 
  private:
-  DPR_DEVICE PerPattern softmax(int frags, int patterns, float tau) {
+  DPR_DEVICE PerPattern softmax(int frags, const Shape& shape, float tau) {
     PerPattern pi = cosine;  // for the zeros of its unused fragments
     float largest[2] = {-INFINITY, -INFINITY}, total[2] = {};
     for (float& s : square) s = quad_sum(s);
@@ -187,9 +236,10 @@ struct Router {
       cosine.at(half, i) *= inverse_norm(half) * truncation_factor(AtLeastTf32<Operand>{});
       // Rounded here: fused into the subtraction below, a huge tau's rounding error would overflow.
       const float logit = __fmul_rn(tau, cosine.at(half, i));
-      pi.at(half, i) = PerPattern::pattern(i) < patterns ? logit : -INFINITY;
+      pi.at(half, i) = PerPattern::pattern(i) < shape.patterns ? logit : -INFINITY;
       largest[half] = fmaxf(largest[half], pi.at(half, i));
     });
+    if (shape.top_k) keep_largest(pi, frags, shape.top_k);
     for (float& l : largest) l = quad_max(l);
     for_patterns(frags, [&](int half, int i) {
       total[half] += pi.at(half, i) = fast_exp2(kLog2e * (pi.at(half, i) - largest[half]));

@@ -2,8 +2,8 @@
 //
 // A strip is 4 consecutive tokens of one sequence. Each quad has one, so a thread holds a few channels of its
 // strip at every position. A tap is then another register, and the convolutions' results are already the
-// projection's left operand. A mask belongs to an input row, not to a tap: a row outside the sequence is read
-// from a row of zeros.
+// projection's left operand. A mask belongs to an input row, not to a tap: a padded row, or one outside the
+// sequence, is read from a row of zeros. Rows of history are in no strip, and only the windows reach them.
 #pragma once
 
 #include "dpr/cuda/routing.cuh"
@@ -23,21 +23,25 @@ constexpr int kGroupVectors = kGroup * kPanel / kInVector<Stored<Operand>>;
 template <class T>
 class Strips {
  public:
-  DPR_DEVICE Strips(const Plan& plan, const Matrix<const T>& x, int64_t first) : plan_(plan), x_(x) {
+  DPR_DEVICE Strips(const Plan& plan, const Matrix<const T>& x, const uint8_t* mask, int64_t first)
+      : plan_(plan), x_(x) {
     const uint64_t strip = min_of(first + quad(), plan.strips - 1), each = plan.strips_in_sequence;
     const int64_t sequence = strip / each, position = (strip - sequence * each) * kStripTokens;
     token_ = sequence * plan.strip_length + position;
+    const int64_t row = token_ + (sequence + 1) * plan.shape.history;  // of x
     const int window = kStripTokens + plan.span - 1;
-    const int earlier = int(min_of<int64_t>(position, plan.before));
+    const int earlier = int(min_of<int64_t>(plan.shape.history + position, plan.before));
     const int onward = int(min_of<int64_t>(plan.strip_length - position, window - plan.before));
     tokens_ = first + quad() < plan.strips ? onward : 0;
     inside_ = (1u << (plan.before + onward)) - (1u << (plan.before - earlier));
+    if (mask) inside_ = without_padding(inside_, mask, row - plan.before, window);
 
-    // The strips follow each other in memory, so the low words of the tokens' numbers tell them apart.
-    const uint32_t low = uint32_t(token_), top = from_lane(low - earlier, 0);
-    above_ = low - top;
+    // The strips follow each other in memory, so the low words of the rows' numbers tell them apart.
+    const uint32_t low = uint32_t(row), top = from_lane(low - earlier, 0);
+    const int above = low - top;
+    top_ = row - above;
     rows_ = from_lane(low + onward, 31) - top;
-    window_at_ = plan.slab_at(warp()) + (above_ - plan.before) * plan.slab_pitch;
+    window_at_ = plan.slab_at(warp()) + (above - plan.before) * plan.slab_pitch;
   }
 
   DPR_DEVICE Rows tokens(int m) const {
@@ -45,10 +49,15 @@ class Strips {
     return {{upper, upper + 1}, {2 * m < tokens_, 2 * m + 1 < tokens_}};
   }
 
-  // A column of the staged slab, in the window's row `r`. Every read of x comes through here.
-  DPR_DEVICE const T* at(int r, int column) const {
-    const int row = inside_ >> r & 1 ? window_at_ + r * plan_.slab_pitch : 0;
-    return reinterpret_cast<T*>(shared_memory() + row) + column;
+  // Whether the strip's token at this position is there, and is not padding.
+  DPR_DEVICE bool is_real(int position) const { return inside_ >> plan_.before >> position & 1; }
+
+  // A column of the staged slab, in the window's row `r`, as the convolutions see it.
+  DPR_DEVICE const T* at(int r, int column) const { return staged(inside_ >> r & 1, r, column); }
+
+  // The same for one of the strip's own tokens, even if it is padding.
+  DPR_DEVICE const T* token_at(int position, int column) const {
+    return staged(position < tokens_, plan_.before + position, column);
   }
 
   DPR_DEVICE void stage(int left) const {
@@ -57,7 +66,7 @@ class Strips {
     const int step = 32 >> shift, first = lane() >> shift;
     const int column = (lane() & (lanes - 1)) * kInVector<T>, present = x_.columns - (left + column);
     char* to = shared_memory() + plan_.slab_at(warp()) + first * plan_.slab_pitch + column * sizeof(T);
-    const T* from = x_.at(pinned(token_) + (first - above_), left + column);
+    const T* from = x_.at(pinned(top_) + first, left + column);
     auto for_rows = [&](int at_once, auto copy) {
       const int to_step = step * plan_.slab_pitch, from_step = step * x_.columns;
       DPR_ROLLED
@@ -79,14 +88,19 @@ class Strips {
   }
 
  private:
+  DPR_DEVICE const T* staged(bool wanted, int r, int column) const {
+    const int row = wanted ? window_at_ + r * plan_.slab_pitch : 0;
+    return reinterpret_cast<T*>(shared_memory() + row) + column;
+  }
+
   const Plan& plan_;
   const Matrix<const T>& x_;
   int64_t token_;    // the strip's first
   int tokens_;       // that exist from there on; past 4 it does not matter
-  uint32_t inside_;  // bit r says that the window's row r is in the sequence
+  uint32_t inside_;  // bit r says that the window's row r is in the sequence, and is not padding
   int window_at_;    // in shared memory, in bytes
   int rows_;         // that the warp stages
-  int above_;        // those of them that come before the strip
+  int64_t top_;      // the first of them
 };
 
 // h += z @ 16 rows of the projection. z is [position][channel]; pack.cu has the weights' order.
