@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from dpr.hosts.mixins import Mixin, blank
+from dpr.hosts.paths import class_keys
 from dpr.pcr import files
 from dpr.pcr.taps import pretrained_model
 
@@ -38,8 +39,7 @@ class _CallsPCR(Mixin):
 
 
 def is_library_model(backbone: nn.Module | None) -> bool:
-    classes = () if backbone is None else type(pretrained_model(backbone)).__mro__
-    return any((cls.__module__.partition(".")[0], cls.__name__) in _BASE_CLASSES for cls in classes)
+    return backbone is not None and not _BASE_CLASSES.isdisjoint(class_keys(pretrained_model(backbone)))
 
 
 def of(pcr: Any) -> Any:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from dpr.hosts import model_output
 from dpr.hosts.heads import Heads, find_heads
-from dpr.hosts.paths import attribute_at, unwrap
+from dpr.hosts.paths import unwrap
 from dpr.hosts.scales import Deviation
 from dpr.hosts.tap import Reading, Tap
 
@@ -122,8 +122,8 @@ def tap_for(model: nn.Module, head: Heads | None, layout: str | None, normalises
 
 def pretrained_model(model: nn.Module) -> Any:
     """The model inside any wrappers of PyTorch's or peft's."""
-    model = unwrap(model)[1]
-    return attribute_at(model, "get_base_model")() if hasattr(type(model), "get_base_model") else model
+    inner: Any = unwrap(model)[1]
+    return inner.get_base_model() if hasattr(type(inner), "get_base_model") else inner
 
 
 def _shifted(quantiles: Tensor, median: Tensor, forecast: Tensor) -> Tensor:
