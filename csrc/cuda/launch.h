@@ -31,7 +31,8 @@ void launch(const char* name, void (*kernel)(Args), Grid grid, cudaStream_t stre
   }
   void* pointers[] = {&args};
   const dim3 blocks(unsigned(grid.blocks)), threads(grid.threads);
-  check(cudaLaunchKernel(kernel, blocks, threads, pointers, grid.shared_bytes, stream), name);
+  // Older toolkits take a `const T*`, from which a function's type cannot be deduced.
+  check(cudaLaunchKernel<void(Args)>(kernel, blocks, threads, pointers, grid.shared_bytes, stream), name);
 }
 
 }  // namespace dpr::cuda

@@ -62,8 +62,12 @@ cudaError_t cudaFuncSetAttribute(void (*kernel)(Args), cudaFuncAttribute, int by
 }
 
 template <class Args>
-cudaError_t cudaLaunchKernel(void (*kernel)(Args), dim3 blocks, dim3 threads, void** arguments,
+Args argument_of(void (*kernel)(Args));
+
+template <class Kernel>
+cudaError_t cudaLaunchKernel(const Kernel* kernel, dim3 blocks, dim3 threads, void** arguments,
                              size_t shared_bytes, cudaStream_t stream) {
+  using Args = decltype(argument_of(kernel));
   static_assert(sizeof(Args) <= 4096, "a kernel's parameters are limited to 4 KB");
   const shim::Launch launch{reinterpret_cast<void*>(kernel), blocks.x, threads.x, shared_bytes, stream};
   return shim::run(launch, [](void* kernel, void* args) {
