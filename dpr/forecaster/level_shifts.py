@@ -6,7 +6,8 @@ import pandas as pd
 from dpr.forecaster.smoothing import deseasonalise, quietly
 
 _SIDE = 3  # values on each side of a step; fewer are a spike
-_CLEAR, _ABRUPT, _UNUSUAL = 3, 0.6, 3  # against the deviation left over, the step, and the usual change
+_CLEAR = 3  # a step is this many times the deviation that is left, and the usual change over half a window
+_ABRUPT = 0.5  # of the step is taken at once
 
 
 @quietly()
@@ -23,7 +24,8 @@ def level_shifted(values: np.ndarray, lookback: int, season: int | None) -> np.n
     step = length * np.sqrt(best / (at * (length - at)))
     around = np.take_along_axis(window, at + np.arange(-_SIDE, _SIDE)[:, None], 0)
     jump = np.abs(np.median(around[_SIDE:], 0) - np.median(around[:_SIDE], 0))
-    usual = np.abs(values[_SIDE:] - values[:-_SIDE]).mean(0) + 1e-12 * np.abs(values).max(0)
-    return (step**2 > _CLEAR**2 * (window.var(0) - best)) & (
-        jump > np.maximum(_ABRUPT * step, _UNUSUAL * usual)
-    )
+    usual = np.median(np.abs(values[length // 2 :] - values[: -(length // 2)]), 0) + 1e-12 * np.abs(
+        values
+    ).max(0)
+    left_over = np.sqrt((window.var(0) - best).clip(0))
+    return (step > _CLEAR * np.maximum(left_over, usual)) & (jump > _ABRUPT * step)

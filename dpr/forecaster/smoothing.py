@@ -13,9 +13,11 @@ small calls, so it is in NumPy, where they cost less than in torch.
 import contextlib
 import warnings
 from collections.abc import Iterator
+from itertools import accumulate
 
 import numpy as np
 import pandas as pd
+from numpy.lib.stride_tricks import sliding_window_view
 
 _ALPHAS = (0.02, 0.1, 0.2, 0.35, 0.5, 0.7, 0.85, 1.0)
 _TRENDS = ((0, 0.9, 0), (0.02, 0.85, 1), (0.02, 0.98, 1), (0.2, 0.85, 1), (0.2, 0.98, 1))
@@ -50,9 +52,7 @@ class Smoothers:
         fits = np.concatenate([_fit(chunk, season) for chunk in chunks], -1)  # [parameters, 2, C]
         self._parameters = np.where((~np.isnan(past)).sum(0) >= _FEWEST_VALUES, fits, np.nan)
         *self._states, errors = map(np.stack, zip(*smooth(adjusted, season, *self._parameters), strict=True))
-        sizes = pd.DataFrame(np.where(np.isnan(adjusted), np.nan, np.abs(errors).mean(1)))
-        recent, usual = (sizes.ewm(halflife=n * max(6, season), ignore_na=True).mean() for n in (1, 10))
-        self._error_sizes = (recent + usual).to_numpy() / 2
+        self._error_sizes = _running_size(np.abs(errors).mean(1), ~np.isnan(adjusted), max(6, season))
 
     def forecast(self, origins: np.ndarray, horizon: int) -> tuple[np.ndarray, np.ndarray]:
         """Both forecasts from the rows before each origin, [2, B, H, C], and their expected error."""
@@ -98,8 +98,10 @@ def smooth(values: np.ndarray, season: int, *parameters: np.ndarray) -> Iterator
 def deseasonalise(values: np.ndarray, season: int, seen: np.ndarray | bool = True) -> tuple[np.ndarray, ...]:
     """`values` without the season of those `seen`, and its offsets and factors, [season, C] each."""
     past, phases = np.where(seen, values, np.nan), np.arange(len(values)) % season
-    frame = pd.DataFrame(past).interpolate(limit_area="inside").rolling(season, center=True).mean()
-    trend = (frame if season % 2 else (frame + frame.shift(-1)) / 2).to_numpy()
+    filled = pd.DataFrame(past).ffill(limit_area="inside").to_numpy()
+    padded = np.pad(filled, [(season // 2, season // 2), (0, 0)], constant_values=np.nan)
+    taps = np.ones(season) if season % 2 else np.convolve(np.ones(season), [0.5, 0.5])
+    trend = sliding_window_view(padded, len(taps), axis=0) @ taps / season
     offsets, unexplained = _phase_means(past - trend, season)
     shares, unexplained_share = _phase_means(past / trend - 1, season)
     fits = np.nansum((unexplained_share * trend) ** 2, 0) < 1.1 * np.nansum(unexplained**2, 0)
@@ -136,6 +138,14 @@ def _fit(values: np.ndarray, season: int) -> np.ndarray:
         weights = (squares.min(0) / squares) ** (count / 4)  # the root of the likelihood, to be cautious
         fits.append((weights * points).sum(1) / weights.sum(0))
     return np.stack(fits, 1)
+
+
+def _running_size(errors: np.ndarray, known: np.ndarray, halflife: int) -> np.ndarray:
+    """The mean of two exponentially weighted means of `errors`: a quick one, and one ten times as slow."""
+    decay = 0.5 ** (1 / (halflife * np.array([[1], [10]])))
+    steps = zip(np.where(known[:, None], decay, 1), errors[:, None] * (1 - decay), strict=True)
+    _, *sums = accumulate(steps, lambda total, step: step[0] * total + step[1], initial=0)
+    return (np.array(sums) / (1 - decay ** known.cumsum(0)[:, None])).mean(1)
 
 
 def _line(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

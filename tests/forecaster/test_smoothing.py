@@ -51,7 +51,9 @@ def test_nothing_after_an_origin_reaches_its_forecast():
     np.testing.assert_equal(one, other)
 
 
-def test_noise_and_walks_are_seldom_taken_for_a_shift():
+def test_noise_and_walks_are_seldom_taken_for_a_shift_and_a_step_is():
     noise = np.random.default_rng(0).normal(size=(400, 300))
     assert level_shifted(noise, 40, 7).mean() == 0
-    assert level_shifted(noise.cumsum(0), 40, 7).mean() < 0.05
+    assert level_shifted(noise.cumsum(0), 40, 7).mean() < 0.03
+    stepped = noise + 5 * (np.arange(400)[:, None] >= 380)
+    assert level_shifted(stepped, 40, 7).mean() > 0.9
