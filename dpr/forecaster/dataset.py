@@ -96,7 +96,8 @@ def prepare(
     values = table.values if all(chosen) else table.values[:, chosen]
 
     series = channels.scaler.standardise(values, device)
-    parts = list(map(Windows(series, length, horizon).within, split))
+    within = Windows(series, length, horizon).within
+    parts = within(split.train), within(split.validation), within(split.test)
     for part, windows in zip(("training", "validation", "test"), parts, strict=True):
         check_targets(windows, f"the {part} rows")
     before_test = split.validation.stop
@@ -105,9 +106,7 @@ def prepare(
         "rows_before_test": before_test,
         "checksums": [checksum(series[:before_test]), checksum(series[before_test:])],
     }
-    return Dataset(
-        name, table, channels, season, values, series, split, parts[0], parts[1], parts[2], facts, short
-    )
+    return Dataset(name, table, channels, season, values, series, split, *parts, facts, short)
 
 
 def checksum(rows: Tensor) -> str:

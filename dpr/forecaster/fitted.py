@@ -38,12 +38,8 @@ class Fitted:
     @property
     def trained(self) -> nn.Module:
         if self.network is None:
-            why = (
-                "its table was too short to train one"
-                if self.metrics["model"] == "auto"
-                else "use another model"
-            )
-            raise ValueError(f"this run of {self.metrics['model']} has no network: {why}")
+            why = ", since its table was too short to train one" * (self.metrics["model"] == "auto")
+            raise ValueError(f"this run of {self.metrics['model']} has no network{why}")
         return self.network
 
     @property
@@ -108,9 +104,8 @@ class Fitted:
             return module
 
         if weights := {name: member["weight"] for name, member in metrics.get("members", {}).items()}:
-            learned = {
-                n: loaded(key) for n, key in (("dprnet", "network."), ("ridge", "ridge.")) if n in weights
-            }
+            prefixes = {"dprnet": "network.", "ridge": "ridge."}
+            learned = {name: loaded(prefix) for name, prefix in prefixes.items() if name in weights}
             refitted = {n: loaded(key) for n in learned if strip_prefix(key := f"refitted.{n}.", tensors)}
             mixture = Mixture(weights, learned, refitted, metrics["data"]["season"])
         scaler = Scaler(*(tensors[f"scaler.{key}"].numpy() for key in Scaler._fields))

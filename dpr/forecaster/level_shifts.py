@@ -24,8 +24,7 @@ def level_shifted(values: np.ndarray, lookback: int, season: int | None) -> np.n
     step = length * np.sqrt(best / (at * (length - at)))
     around = np.take_along_axis(window, at + np.arange(-_SIDE, _SIDE)[:, None], 0)
     jump = np.abs(np.median(around[_SIDE:], 0) - np.median(around[:_SIDE], 0))
-    usual = np.median(np.abs(values[length // 2 :] - values[: -(length // 2)]), 0) + 1e-12 * np.abs(
-        values
-    ).max(0)
+    lag, rounding = length // 2, 1e-12 * np.abs(values).max(0)
+    usual = np.median(np.abs(values[lag:] - values[:-lag]), 0) + rounding
     left_over = np.sqrt((window.var(0) - best).clip(0))
     return (step > _CLEAR * np.maximum(left_over, usual)) & (jump > _ABRUPT * step)

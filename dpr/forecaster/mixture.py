@@ -1,8 +1,7 @@
 """A weighted mean of forecasters, and its weights.
 
-ETS, Theta and seasonal naive are fitted to the series that they are given, so they take any series. DPRNet
-and the ridge regression are learned from a table, and forecast the run's channels. A member that has no
-forecast for a series gives NaN there, and the others share its weight.
+ETS, Theta and seasonal naive are fitted to whatever series they are given. DPRNet and the ridge regression
+are learned from the run's table. A member that sits out gives NaN, and the others share its weight.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -65,8 +64,8 @@ class Mixture:
         """Where every member sits out, the forecast is the last value."""
         forecasts = torch.stack([batch.members[name] for name in self.weights], -1)
         weights = forecasts.new_tensor(list(self.weights.values())).clamp(min=_LEAST_WEIGHT)
-        total = forecasts.isfinite().to(weights.dtype) @ weights
-        return (forecasts.nan_to_num(0, 0, 0) @ weights / total).where(total > 0, batch.last_value)
+        total = (forecasts.isfinite() * weights).sum(-1)
+        return ((forecasts.nan_to_num(0, 0, 0) * weights).sum(-1) / total).where(total > 0, batch.last_value)
 
     @torch.no_grad()
     def batches(
@@ -79,10 +78,8 @@ class Mixture:
         """
         series, season, first = windows.series, self.season or 1, windows.target_rows.start
         device, steps = series.device, torch.arange(windows.horizon, device=series.device)
-        left, unserved = (
-            first + windows.drawn(most or len(windows)),
-            torch.from_numpy(channels.constant).to(device),
-        )
+        left = first + windows.drawn(most or len(windows))
+        unserved = torch.from_numpy(channels.constant).to(device)
         while len(left):
             near = left <= left[0] * 4 // 3
             block, left = left[near], left[~near]

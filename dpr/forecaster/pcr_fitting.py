@@ -88,9 +88,8 @@ def _assess(
     elif same and frozen is run.network:
         metrics["frozen"] = before["test"]
     else:
-        metrics["frozen"] = assess(
-            name, _served(run, frozen), data, batch_size, (), metrics["baselines"]
-        ).metrics["test"]
+        without = assess(name, _served(run, frozen), data, batch_size, (), metrics["baselines"])
+        metrics["frozen"] = without.metrics["test"]
     left_out = [name for name in before["data"]["left_out"] if name not in pcr.channels]
     metrics["data"] = data.facts | {"left_out": left_out}
     weights = dict(zip(pcr.channels, pcr.weights.tolist(), strict=True))
@@ -105,7 +104,8 @@ def _served(run: Fitted, network: nn.Module) -> nn.Module | Mixture:
     if not (mixture := run.mixture):
         return network
     refitted = {name: member for name, member in mixture.refitted.items() if name != "dprnet"}
-    return replace(mixture, learned=mixture.learned | {"dprnet": network}, refitted=refitted)
+    weights = mixture.weights | {"dprnet": 1.0}  # at 0, it would stay out of the next solve
+    return Mixture(weights, mixture.learned | {"dprnet": network}, refitted, mixture.season)
 
 
 def _batches(windows: Windows, batch_size: int, seed: int) -> Batches:

@@ -69,11 +69,8 @@ def _errors(metrics: Mapping[str, Any]) -> list[str]:
     season = metrics["data"]["season"]
     labels = BASELINES | {"seasonal_naive": f"seasonal naive ({season or 'no season'})"}
     rivals = metrics["baselines"] | metrics.get("members", {})
-    order = [name for name in ("dprnet", "ets", "theta", *labels) if name in rivals]
-    rows = [
-        (metrics["model"], metrics["test"]),
-        *((labels.get(n, n), rivals[n]) for n in order if n != metrics["model"]),
-    ]
+    order = [n for n in ("dprnet", "ets", "theta", *labels) if n in rivals and n != metrics["model"]]
+    rows = [(metrics["model"], metrics["test"]), *((labels.get(n, n), rivals[n]) for n in order)]
     if "frozen" in metrics:
         rows.insert(1, ("without PCR", metrics["frozen"]))
     width = max(len(label) for label, _ in rows)
@@ -90,9 +87,8 @@ def _scores(scores: Mapping[str, float]) -> str:
 
 
 def _mixture(metrics: Mapping[str, Any]) -> list[str]:
-    lines = ["Each series is forecast from its own past: columns do not inform each other."] * (
-        metrics["data"]["channels"] > 1
-    )
+    alone = "Each series is forecast from its own past: columns do not inform each other."
+    lines = [alone] if metrics["data"]["channels"] > 1 else []
     if metrics["model"] == "auto" and "dprnet" not in metrics["members"]:
         lines.append("The table is too short to train dprnet or the ridge regression, so they sit out.")
     if (steps := metrics["scored_horizon"]) < metrics["horizon"]:
