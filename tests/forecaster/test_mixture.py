@@ -11,6 +11,7 @@ from dpr.cli import main
 from dpr.forecaster.dataset import prepare
 from dpr.forecaster.mixture import MEMBERS, Batch, Mixture
 from dpr.tables.table import as_table
+from dpr.training.checkpoint import Checkpoint
 from tests.forecaster.quick import fit
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:the validation rows are too few")
@@ -217,3 +218,20 @@ def test_a_run_holds_each_series_errors(days, tmp_path, monkeypatch, capsys):
     capsys.readouterr()
     assert main(["predict", "run", "days.csv", "--level=50,80"]) == 0
     assert {"a-lo-50", "a-hi-80"} < set(pd.read_csv(io.StringIO(capsys.readouterr().out)))
+
+
+def test_a_resumed_fit_gives_the_same_forecast(days, tmp_path, monkeypatch):
+    def fitted(**options):
+        forecaster = Forecaster(6, epochs=2, model_options={"d_model": 16})
+        return forecaster.fit(days, progress=False, checkpoint=tmp_path / "state", **options)
+
+    def write_and_stop(self, *state):
+        write(self, *state)
+        raise KeyboardInterrupt
+
+    whole, write = fitted().predict(days), Checkpoint.write
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoint, "write", write_and_stop)
+        with pytest.raises(KeyboardInterrupt):
+            fitted(resume=False)
+    pd.testing.assert_frame_equal(fitted().predict(days), whole, check_exact=True)
