@@ -81,7 +81,7 @@ class Tap:
         by_channel = bool(entered) and "C" in self._layout.axes
         scale = None
         if self.normalises or not by_channel:
-            fits = window.dim() == 3 and len(window) == batch and window.shape[2] >= channels
+            fits = window.dim() == 3 and window.shape[0] == batch and window.shape[2] >= channels
             if not fits or (window.shape[2] > channels and not self._last_channels):
                 raise ValueError(
                     f"the model maps shape {list(window.shape)} to {list(forecast.shape)}, "

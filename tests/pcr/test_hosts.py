@@ -21,6 +21,15 @@ class Custom(nn.Module):
         return self.last(self.body(x.mT)).mT + shift
 
 
+def test_a_users_model_exports_with_a_dynamic_batch():
+    torch.manual_seed(0)
+    pcr, x = PCR(Custom(), head="last", layout="B C d"), planted(seed=3)[0][0]
+    pcr.fit(planted(), planted(seed=1), rounds=1)
+    program = torch.export.export(pcr, (x,), dynamic_shapes=(({0: torch.export.Dim("batch")},),))
+    assert pcr.alpha > 0
+    torch.testing.assert_close(program.module()(x[:3]), pcr(x[:3]))
+
+
 def test_a_users_model_is_called_with_its_own_arguments():
     torch.manual_seed(0)
     model = Custom()
