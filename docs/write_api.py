@@ -8,11 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import dpr
+import dpr.adapter
 import dpr.plots
+import dpr.training
 import dpr_kernels
 
 PAGE = Path(__file__).with_name("api.md")
-PACKAGES = (dpr_kernels, dpr, dpr.plots)
+NAMES = {
+    dpr_kernels: dpr_kernels.__all__,
+    dpr: dpr.__all__,
+    dpr.adapter: ["load_lightning", "load_neuralforecast", "load_pretrained"],
+    dpr.plots: dpr.plots.__all__,
+    dpr.training: ["processes", "Recipe"],
+}
 _INTRODUCTION = "This page is generated from the docstrings. To update it, run `python -m docs.write_api`."
 _WIDTH = 100
 _SECTION = re.compile(r"(Args|Attributes|Returns|Raises):\n")
@@ -20,9 +28,9 @@ _SECTION = re.compile(r"(Args|Attributes|Returns|Raises):\n")
 
 def page() -> str:
     parts = ["# API reference", _INTRODUCTION]
-    for package in PACKAGES:
+    for package, names in NAMES.items():
         parts.append(f"## Names in `{package.__name__}`")
-        for name in sorted(package.__all__, key=str.lower):
+        for name in sorted(names, key=str.lower):
             parts += _entry(name, public := getattr(package, name), "###")
             if inspect.isclass(public):
                 for member, value in _members(public):

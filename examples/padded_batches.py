@@ -36,10 +36,10 @@ def draw_batch(size):
 torch.manual_seed(0)
 model = Classifier()
 
-# Weight decay would switch the layer off, so its parameters get a group without any.
+# Adam's weight decay would switch the layer off, so its parameters get a group without any.
 others = [*model.embed.parameters(), *model.head.parameters()]
 groups = [{"params": others}, {"params": model.dpr.parameters(), "weight_decay": 0.0}]
-optimizer = torch.optim.AdamW(groups, lr=0.02)
+optimizer = torch.optim.Adam(groups, lr=0.02, weight_decay=1e-4)
 
 for _ in range(60):
     sequences, labels = draw_batch(32)

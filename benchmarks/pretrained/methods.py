@@ -1,4 +1,8 @@
-"""The five methods. Each returns its test errors, its fit's CPU time, and the size of what it would save."""
+"""The five methods. Each returns its test errors, its fit's CPU time, and the size of what it would save.
+
+The head and DPR, and PCR on Chronos-Bolt, reuse one pass of the frozen model, and each is charged for it.
+Validation chose the lowest or highest rate of the head or DPR in about a quarter of the recorded cases.
+"""
 
 import copy
 import tempfile

@@ -1,4 +1,4 @@
-"""Print the results as the tables of docs/pcr.md: `python -m benchmarks.pretrained.report`."""
+"""Print the tables that docs/pcr.md draws on: `python -m benchmarks.pretrained.report`."""
 
 import json
 import statistics

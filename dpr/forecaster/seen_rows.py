@@ -4,6 +4,9 @@ They are known by their values, since a table may have no times, and other data 
 value leaves a mark of four bits. A later table is slid along the marks, channel by channel, as a long table's
 series can be cut apart. So rows are still found when some values were revised, or lost their last digits.
 Where the values say too little, or repeat, they are compared only at the place that the times give.
+
+Rows in other units, or rounded by more than about a thousandth of a deviation, count as other data. Without
+times, two tables must share about 16 varied rows, and an exactly periodic series is compared from row 0.
 """
 
 import math

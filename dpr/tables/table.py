@@ -149,8 +149,8 @@ def _with_extras(labels: list[Hashable], extras: list[str], others: list[Hashabl
 def read_table(path: str | Path, **options: Any) -> pd.DataFrame:
     """Read a CSV, TSV, Parquet or Excel file as `dpr fit` does: numbers, one row a step, indexed by time.
 
-    The options are the fields of `ReadOptions`. A long table stays long. `frame.attrs["notes"]` says what
-    was left out, sorted, inserted or merged.
+    docs/files.md lists the options. A long table stays long. `frame.attrs["notes"]` says what was
+    left out, sorted, inserted or merged.
     """
     given = ReadOptions(**options)
     table = as_table(path, options=given)
