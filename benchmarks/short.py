@@ -38,7 +38,9 @@ def compare(table: pd.DataFrame, horizon: int, seeds: int) -> dict[str, float]:
     longest = min(96, (len(seen) - 3 * horizon) // 3)
 
     def error(lookback: int | None, rate: float | None) -> float:
-        fits = (Forecaster(horizon, lookback, "dprnet", seed=seed, learning_rate=rate) for seed in range(seeds))
+        fits = (
+            Forecaster(horizon, lookback, "dprnet", seed=seed, learning_rate=rate) for seed in range(seeds)
+        )
         metrics = [forecaster.fit(seen, progress=False).metrics for forecaster in fits]
         return statistics.mean(m["test"]["mae"] / m["baselines"]["seasonal_naive"]["mae"] for m in metrics)
 

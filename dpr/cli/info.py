@@ -10,8 +10,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dpr.bench.machine import describe_machine
     from dpr.bench.info_check import check_backend
+    from dpr.bench.machine import describe_machine
     from dpr_kernels import backends
 
     for name, value in describe_machine().items():

@@ -141,7 +141,9 @@ def save_runs(folder):
     )
 
     runs = {
-        name: Forecaster(H, L, epochs=3, **{"model": "dprnet"} | options).fit(folder / TABLES[name], progress=False)
+        name: Forecaster(H, L, epochs=3, **{"model": "dprnet"} | options).fit(
+            folder / TABLES[name], progress=False
+        )
         for name, options in RUNS.items()
     }
     runs["pcr"] = runs["dlinear"].fit_pcr(folder / "long.csv", experts=2, rank=1)
