@@ -193,6 +193,11 @@ def test_save_pretrained_keeps_the_correction_and_the_plain_loader_refuses(host,
         type(model).from_pretrained(tmp_path, use_kernels=False)
 
 
+def test_a_corrected_model_is_not_taken_for_the_original():
+    with pytest.raises(TypeError, match="already a PCR"):
+        PCR(PCR(build("chronos-Bolt")))
+
+
 def test_neuralforecast_predicts_with_the_correction(tmp_path):
     quiet = {
         "logger": False,
