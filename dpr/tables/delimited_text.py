@@ -134,8 +134,7 @@ def read_text(
     kept = [c for c in kinds.numbers + kinds.text if any(_AS_WRITTEN.match(_cells(r, [c])[0]) for r in body)]
     text = kinds.text + kept  # where "NA" is no missing number, but a good name for a series
     markers = {c: [""] if c in text else MARKERS for c in range(width)} if text else MARKERS
-    if len(data) > 10_000_000:
-        check_cells(data.count(b"\n") or data.count(b"\r"), width)
+    check_cells(data.count(b"\n") or data.count(b"\r"), width)
     parse: Any = partial(
         pd.read_csv,
         sep=r"\s+" if separator == " " else separator,
@@ -271,11 +270,8 @@ def _header(above: list[Row], kinds: _Kinds) -> Row:
 def _holds_names(rows: list[Row], kinds: _Kinds) -> bool:
     """Whether a first row of whole numbers names the columns, as sensor ids, years or 0, 1, 2 do."""
     columns = [column for column in kinds.numbers if any(_cells(rows[0], [column]))]
-    if (
-        kinds.dates
-        or len(rows) < (2 if len(columns) > 8 else 3)
-        or not all(map(str.isdecimal, _cells(rows[0], columns)))
-    ):
+    whole = all(map(str.isdecimal, _cells(rows[0], columns)))
+    if kinds.dates or not whole or len(rows) < (2 if len(columns) > 8 else 3):
         return False
     early = pd.DataFrame([_cells(row, columns) for row in rows[: len(rows) // 2 + 2]])
     numbers = early.apply(pd.to_numeric, errors="coerce")

@@ -125,6 +125,11 @@ def distinct(ordered: np.ndarray) -> np.ndarray:
     return ordered[np.append(True, ordered[1:] != ordered[:-1])]
 
 
+def in_order(values: np.ndarray, share: float = 1) -> bool:
+    gaps = np.diff(values).astype(float)
+    return bool(gaps.any() and max(np.mean(gaps >= 0), np.mean(gaps <= 0)) >= share)
+
+
 def keeps_to(gaps: np.ndarray, size: float) -> bool:
     """Whether most gaps are whole steps, give or take a clock's jitter."""
     steps = gaps / size

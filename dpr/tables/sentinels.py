@@ -23,9 +23,8 @@ def clear_sentinels(
     """
     if options.missing == ():
         return []
-    lowest, highest = np.fmin.reduce(values), np.fmax.reduce(values, axis=None)
-    possible = [value for value in _NINES if np.fmin.reduce(lowest) <= value <= highest]
-    nines = [value for value in possible if (values == value).any()]
+    low, high = np.fmin.reduce(values, axis=None), np.fmax.reduce(values, axis=None)
+    nines = [value for value in _NINES if low <= value <= high and (values == value).any()]
     early, safe = 2 * (places.max() + 1) // 3, []
     for value in nines:
         hits, word, cleared = values == value, f"{value:.7g}", []
@@ -40,7 +39,7 @@ def clear_sentinels(
             )
             if all(_lies_apart(value, column, 0) for column in values.T):
                 safe.append(word)
-    lowest = np.fmin.reduce(values) if nines else lowest
+    lowest = np.fmin.reduce(values)
     for column in np.flatnonzero((lowest < 0) & (lowest % 1 == 0) & (options.missing is None)).tolist():
         hits, word = values[:, column] == lowest[column], f"{lowest[column]:.12g}"
         if hits.sum() >= 3 and _lies_apart(lowest[column], rest := values[~hits, column], 10):

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from dpr.common.messages import argument, counted
 from dpr.tables import dates
-from dpr.tables.frequency import DAY, commonest, distinct
+from dpr.tables.frequency import DAY, commonest, distinct, in_order
 from dpr.tables.numbers import is_number, numbers_or_nan
 from dpr.tables.read_options import ReadOptions, require_columns
 
@@ -175,12 +175,7 @@ def holds_numeric_dates(column: pd.Series) -> bool:
         return False
     apart = np.diff(times.dropna().as_unit("us").asi8)
     even = commonest(apart)[1] > 0.7 or (each[0] > 1e5 and not (apart % DAY).any())
-    return even and (_one_way(early) or (len(each) > 60 and 1e7 < each[0] < 3e7))  # 20240131 in any order
-
-
-def _one_way(numbers: np.ndarray, share: float = 0.9) -> bool:
-    gaps = np.diff(numbers)
-    return bool(gaps.any() and max(np.mean(gaps >= 0), np.mean(gaps <= 0)) >= share)
+    return even and (in_order(early, 0.9) or (len(each) > 60 and 1e7 < each[0] < 3e7))  # 20240131, unsorted
 
 
 def _is_axis(column: pd.Series) -> bool:
@@ -191,13 +186,13 @@ def _is_axis(column: pd.Series) -> bool:
     sure = 1500 < known.min() < known.max() < 2200 if name == "year" else name in ("date", "ds")
     if not len(gaps) or (sure and not (known % 1).any()):  # in any order
         return True
-    return bool(_one_way(known) or np.mean(gaps == 1) > 0.7)  # or short series, one under another
+    return bool(in_order(known, 0.9) or np.mean(gaps == 1) > 0.7)  # or short series, one under another
 
 
 def _counts_rows(frame: pd.DataFrame) -> bool:
     """Any other first column is the time only if it counts rows. Years that recur need more columns."""
     numbers = _numbers(column := frame.iloc[:, 0])
-    if numbers is None or len(numbers) < 3 or not _one_way(numbers, 1):
+    if numbers is None or len(numbers) < 3 or not in_order(numbers):
         return False
     gaps = set(np.unique(abs(np.diff(numbers))))
     if 1500 < numbers.min() < numbers.max() < 2200 and gaps == {0, 1}:

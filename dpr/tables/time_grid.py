@@ -106,11 +106,10 @@ def _find_grid(step: Step, times: np.ndarray) -> tuple[Grid, bool]:
         raise ValueError(f"the times run from {times[0]:g} to {times[-1]:g}: too many steps of {step.words}")
     gaps, dated = np.diff(times), step.kind == "clock"
     if step.kind == "month":
-        if frequency.keeps_to(gaps, step.duration) or frequency.keeps_to(
-            np.diff(months_of(times)), max(1, step.size)
-        ):
+        months = max(1, int(step.size))
+        if frequency.keeps_to(gaps, step.duration) or frequency.keeps_to(np.diff(months_of(times)), months):
             return _monthly(step, times), False
-        return _Monthly(max(1, int(step.size)), 0, 0, (1, 16) if step.size < 1 else (1,)), True
+        return _Monthly(months, 0, 0, (1, 16) if step.size < 1 else (1,)), True
     if not frequency.keeps_to(gaps, step.size):
         return _Even(step, MONDAY if dated else 0), True
     even = _Even(step, MONDAY + frequency.phase_of(times, int(step.size)) if dated else times[-1])

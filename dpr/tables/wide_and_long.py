@@ -149,7 +149,7 @@ def group_series(ids: pd.DataFrame) -> tuple[pd.DataFrame, np.ndarray]:
 
 def check_spellings(keys: pd.DataFrame, series: np.ndarray, times: pd.Index) -> None:
     """North, NORTH and "North." may be one series, typed unevenly, unless they have a time in common."""
-    names = pd.Series(_series_names(keys))
+    names = pd.Series(channel_names(keys))
     alike = _codes(names.str.normalize("NFKC").str.casefold().str.rstrip("."))
     if (twins := np.bincount(alike)[alike] > 1).any():
         rows = pd.DataFrame({"name": alike[series], "time": times})[twins[series]]
@@ -159,13 +159,9 @@ def check_spellings(keys: pd.DataFrame, series: np.ndarray, times: pd.Index) -> 
             raise ValueError(f"{found}, and share no time. {advice}")
 
 
-def _series_names(keys: pd.DataFrame) -> list[str]:
-    return ["/".join(map(str, key)) for key in keys.itertuples(index=False)]
-
-
-def channel_names(keys: pd.DataFrame, columns: Sequence[str]) -> pd.Index:
-    series = _series_names(keys)
-    names = pd.Index(series if len(columns) == 1 else map("/".join, product(series, columns)))
+def channel_names(keys: pd.DataFrame, columns: Sequence[str] = ()) -> pd.Index:
+    series = ["/".join(map(str, key)) for key in keys.itertuples(index=False)]
+    names = pd.Index(series if len(columns) < 2 else map("/".join, product(series, columns)))
     if names.has_duplicates:
         raise ValueError(f"more than one series is named {names[names.duplicated()][0]!r}")
     return names
