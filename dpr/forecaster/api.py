@@ -31,7 +31,7 @@ from dpr.forecaster.seen_rows import check_unseen
 from dpr.models import FIT_OPTIONS, MODELS
 from dpr.tables.read_options import ReadOptions
 from dpr.tables.splits import PROTOCOLS, Split, split_rows
-from dpr.tables.table import AbsentColumnsError, ArrowTable, Table, as_table
+from dpr.tables.table import ArrowTable, Table, as_table
 from dpr.training import History, Recipe, is_leader, train
 from dpr.training.scoring import score
 from dpr_kernels import backends
@@ -197,7 +197,7 @@ class Forecaster:
 
         Each gets its weights from one solve on the training rows. The experts stay as they are.
         """
-        fitted, table = self._fitted, self.read(data, new_columns=True, **reading)
+        fitted, table = self._fitted, _having(self.read(data, new_columns=True, **reading), self.columns)
         task = self.horizon, fitted.lookback, self.protocol, fitted.name, self.device
         channels = pcr_fitting.with_new_channels(fitted, prepare(table, *task, None, self._members).channels)
         dataset = prepare(as_table(table, channels.names), *task, channels, self._members)
@@ -282,21 +282,28 @@ class Forecaster:
         if new_columns and not options.id:  # a long table's channels are its series, and not its columns
             chosen = options.columns if "columns" in reading else None
             options = replace(options, columns=chosen and (*self.columns, *chosen))
-        return self._as_table(data, names, options)
+        return _having(self._as_table(data, names, options), names or ())
 
     def read_for_forecast(self, data: Data, **reading: Any) -> Table:
         """Read what `predict` forecasts: the model's columns or, for a mixture, all series in `data`."""
-        if not self._fitted.mixture:
-            return self.read(data, **reading)
+        options, mixed, found, notes = replace(self._fitted.reading, **reading), self._members, [], []
+        if mixed and "columns" in reading:
+            return self._as_table(data, None, options)
         try:
-            table = self._as_table(data, None, replace(self._fitted.reading, **reading))
-        except ValueError:  # the fault may be in a column that the run does not need
-            return self.read(data, **reading)
-        known, found = dict.fromkeys(self.columns), set(table.names)
-        if not found.issuperset(known):  # one may be there, but look like text or row numbers
-            with contextlib.suppress(AbsentColumnsError):
-                return self.read(data, **reading)
-        return as_table(table, [name for name in known | dict.fromkeys(table.names) if name in found])
+            table = self._as_table(data, None, options)
+            found = table.names
+        except ValueError as error:  # the fault may be in a column that the run does not need
+            notes += [] if options.columns else [f"Left out any new series, since {error}."]
+        known = {*self.columns, *self.metrics["data"]["left_out"]}
+        if (new := [name for name in found if name not in known]) and not mixed:
+            notes.append(
+                f"Left out {listed(new)}: a network forecasts only the series that it was fitted on."
+            )
+        names = self.columns + (new if mixed else [])
+        # Otherwise it is read again by name: a column may be there, but look like text or row numbers.
+        table = self._as_table(table if set(found) == set(names) else data, names, options)
+        table = table if mixed and table.names else _having(table, names)
+        return replace(table, notes=(*table.notes, *notes))
 
     def prepare(self, data: Data, **reading: Any) -> Dataset:
         """Cut `data` into training, validation and test windows, with this model's columns and scaling."""
@@ -339,6 +346,8 @@ class Forecaster:
                 with seeded(self.seed, self.device):
                     build = partial(self._build, settings["lookback"], len(record["columns"]))
                     self._state = Fitted.restored(build, record, tensors)
+                if self._members and self.lookback == 1:  # a short table's, which must not bind the next fit
+                    self._asked_lookback = None
                 return self
         except (KeyError, TypeError, ValueError, RuntimeError) as error:
             if model is not None:
@@ -381,6 +390,12 @@ class Forecaster:
             if _without_advice(remark) not in known and not remark.startswith("Read "):
                 warnings.warn(remark, stacklevel=3)
         return table
+
+
+def _having(table: Table, names: Sequence[str]) -> Table:
+    if absent := pd.Index(names).difference(table.names, sort=False).tolist():
+        raise ValueError(f"the data lacks columns that the model was fitted on: {listed(absent)}")
+    return table
 
 
 def _without_advice(note: str) -> str:

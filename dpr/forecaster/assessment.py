@@ -21,7 +21,7 @@ from dpr.forecaster.seen_rows import Seen
 from dpr.forecaster.smoothing import quietly
 from dpr.forecaster.summary import BASELINES
 from dpr.training.scoring import DPRWatch, Errors, errors_of, score
-from dpr.training.windows import Windows
+from dpr.training.windows import Windows, varies
 
 _LEVELS = (50, 80, 90, 95, 99)
 
@@ -76,7 +76,6 @@ def assess(
         **watch.summary(),
         "model": name,
         "lookback": lookback,
-        "horizon": data.training.horizon,
         "scored_horizon": data.training.horizon,
         "parameters": sum(p.numel() for p in network.parameters()) if network else 0,
         "device": str(data.series.device),
@@ -94,8 +93,11 @@ def _calibrate(mixture: Mixture, data: Dataset, size: int) -> tuple[Mixture, Int
     sample, rows = list(batches(most)), len(windows.target_rows)
     # Overlapping windows repeat the same errors, and so in part do a table's series.
     forecasts = rows / windows.horizon * math.sqrt(max(1, windows.count_targets()) / rows)
-    mixture = mixture.weighted(sample, forecasts)
-    ratios = torch.cat([(mixture.mix(batch) - batch.targets).abs_() / batch.spread for batch in sample])
+    # A series that has yet to vary has errors of rounding alone, or a scale from the test rows.
+    flat = torch.from_numpy(~varies(data.values[: data.split.validation.stop])).to(data.series.device)
+    telling = [batch._replace(targets=batch.targets.masked_fill(flat, torch.nan)) for batch in sample]
+    mixture = mixture.weighted(telling, forecasts)
+    ratios = torch.cat([(mixture.mix(batch) - batch.targets).abs_() / batch.spread for batch in telling])
     errors = mixture.errors(sample if most >= len(windows) else batches(), windows, None)["mixture"]
     return mixture, Intervals.pooling(ratios, forecasts * math.sqrt(windows.horizon)), errors.means()
 

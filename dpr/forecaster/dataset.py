@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dpr.common.messages import argument, listed
 from dpr.forecaster.baseline_models import find_season
-from dpr.tables.splits import Split, can_split, covering, default_lookback, split_rows
+from dpr.tables.splits import Split, can_split, covering, default_lookback, split_rows, validating_on_values
 from dpr.tables.table import Table
 from dpr.training.windows import Scaler, Windows, varies
 
@@ -90,6 +90,7 @@ def prepare(
     seen = table.values[: cut(None)[1].validation.stop]
     season = table.season if table.season and (members or table.season <= len(seen)) else find_season(seen)
     length, split = cut(season)
+    split = validating_on_values(split, table.values, length, horizon) if members and not protocol else split
     channels = channels or _choose_channels(table, split, bool(members))
     kept = set(channels.names)
     chosen = [label in kept for label in table.names]

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dpr.common.checks import check_choice
 from dpr.common.deepcopy import copy_module
 from dpr.common.messages import argument
 from dpr.forecaster.run_format import as_json
@@ -32,7 +31,6 @@ class Blueprint:
 
     def __post_init__(self) -> None:
         if isinstance(self.model, str):
-            check_choice(MODELS, model=self.model)
             _check_options(self.model, self.options)
         elif not isinstance(self.model, nn.Module):
             raise TypeError(f"model is {self.model!r:.80}, but should be a name or an instance of nn.Module")

@@ -21,6 +21,8 @@ from dpr.forecaster.smoothing import fit_rows, quietly, shifted_rows
 from dpr.tables.table import Table
 from dpr.training.windows import Scaler, Windows, varies
 
+_SHRUNK = 0.01  # of the run's deviation; the learned members' least errors would swamp such a series
+
 # The forecast, the factor of its intervals' widths, and which series each warning is about.
 _Forecast = tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]
 
@@ -32,7 +34,7 @@ def frame(run: Fitted, table: Table, levels: list[float], device: torch.device) 
     parts = [shifted_rows(part, late - back, len(part) + back) for part in parts]
     labels = [f"{side}-{level:g}" for level in levels for side in ("lo", "hi")]
     rows = table.forecast_frame(parts[0], dict(zip(labels, parts[1:], strict=True)), back)
-    return rows[rows.iloc[:, len(table.options.id or ()) :].notna().any(axis=1).to_numpy()] if back else rows
+    return rows[rows.select_dtypes(float).notna().any(axis=1).to_numpy()] if back else rows
 
 
 @torch.no_grad()
@@ -67,7 +69,8 @@ def forecast(
 
 def _by_network(run: Fitted, values: np.ndarray, device: torch.device) -> _Forecast:
     lookback, (_, scaler, constant) = run.lookback, run.channels
-    recent = _recent(values, lookback)
+    first = max(0, len(values) - lookback)  # a gap there is filled from the last value before it
+    recent = values[first - np.isnan(values[first::-1]).argmin(0).max() :]
     windows = run.windows(recent, 0, device)
     inputs, _ = windows.take(torch.tensor([len(windows) - 1], device=device))
     scale = run.intervals.activity(inputs)[0].cpu().numpy() * scaler.std
@@ -93,8 +96,9 @@ def _by_mixture(run: Fitted, names: list[str], values: np.ndarray, device: torch
     unserved = ~varies(values) | level_shifted(values, lookback, mixture.season)
     values = np.pad(values, [(max(0, lookback - len(values)), horizon), (0, 0)], constant_values=np.nan)
     places = pd.Index(known).get_indexer(pd.Index(names))
-    new, unscaled = places < 0, (places < 0) | constant[places]
-    scaler = Scaler(*np.where(unscaled, Scaler.fit(values), np.array(scaler)[:, places]))
+    new, own = places < 0, Scaler.fit(values)
+    unscaled = new | constant[places] | (own.std < _SHRUNK * scaler.std[places])
+    scaler = Scaler(*np.where(unscaled, own, np.array(scaler)[:, places]))
     learned: dict[str, Any] = mixture.learned | mixture.refitted
     if network := learned.get("dprnet"):
         learned["dprnet"] = partial(at_places, network, np.where(unscaled, -1, places).tolist(), len(known))
@@ -103,14 +107,6 @@ def _by_mixture(run: Fitted, names: list[str], values: np.ndarray, device: torch
     (batch,) = replace(mixture, learned=learned).batches(last, values, Channels(names, scaler, unserved), 1)
     remarks = {"that the run was not fitted on, so forecast without its network": new & bool(network)}
     return scaler.restore(mixture.mix(batch)[0]), batch.spread[0].cpu().numpy() * scaler.std, remarks
-
-
-def _recent(values: np.ndarray, lookback: int) -> np.ndarray:
-    """The look-back, and as many rows before it as the filling of its gaps reads."""
-    start = first = max(0, len(values) - lookback)
-    while start and np.isnan(values[start : first + 1]).all(0).any():
-        start = max(0, 2 * start - len(values))
-    return values[start:]
 
 
 def _stops_at_zero(values: np.ndarray, forecast: np.ndarray) -> np.ndarray:

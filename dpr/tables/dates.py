@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dpr.common.messages import argument
-from dpr.tables.frequency import DAY, parse_step
+from dpr.tables.frequency import DAY, in_order, parse_step
 from dpr.tables.read_options import ReadOptions
 
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:uary|ruary|ch|il|ust|tember|ober|ember|e|y|t)?"
@@ -164,15 +164,11 @@ def _days(written: pd.Index, options: ReadOptions, notes: list[str]) -> tuple[pd
     return days, choice[0]
 
 
-def _in_order(times: np.ndarray) -> bool:
-    return bool((times[1:] >= times[:-1]).all() or (times[1:] <= times[:-1]).all())
-
-
 def _check_not_swapped(days: pd.DatetimeIndex, written: pd.Index) -> None:
     """A spreadsheet set to another country swaps day and month where it can, and leaves the other dates."""
     swapped = pd.DataFrame({"year": days.year, "month": days.day, "day": days.month})
     mended = pd.Index(pd.to_datetime(swapped, errors="coerce").fillna(pd.Series(days)))
-    if len(days) > 12 and _in_order(mended.dropna().to_numpy()) and not _in_order(days.dropna().to_numpy()):
+    if len(days) > 12 and in_order(mended.dropna().to_numpy()) and not in_order(days.dropna().to_numpy()):
         some = f"in some, such as {written[(days != mended) & days.notna()][0]!r}"
         raise ValueError(
             f"the dates are in order only if day and month are swapped {some}; write all one way"
@@ -203,7 +199,7 @@ def _likeliest(readings: dict[str, np.ndarray], example: str, options: ReadOptio
         # A run's step outranks its order, which a file from elsewhere need not share.
         lambda order: step and 0.7 < np.median(gaps[order]) / max(step.duration, DAY) < 1.5,
         lambda order: order == options.date_order,
-        lambda order: _in_order(days[order]),
+        lambda order: in_order(days[order]),
         lambda order: 2 * evenness[order] > max(evenness.values()),
         lambda order: order != "ymd" or not re.search("[.a-z]", example),  # 24.01.31 is not written
     ]
@@ -233,10 +229,8 @@ def from_numbers(numbers: np.ndarray, serial: bool) -> pd.DatetimeIndex | None:
     return None
 
 
-def in_zone(times: pd.Index, series: np.ndarray, zone: str) -> pd.Index:
+def in_zone(times: pd.DatetimeIndex, series: np.ndarray, zone: str) -> pd.Index:
     """Times as the zone's clocks show them. An hour that a series has twice is told apart by its order."""
-    if not isinstance(times, pd.DatetimeIndex):
-        return times
     try:
         place = ZoneInfo(zone)
     except (KeyError, ValueError, OSError):

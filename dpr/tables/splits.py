@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 PROTOCOLS = ("paper", "tslib")
 
 _ETT_BORDERS = {"etth": (8640, 11520, 14400), "ettm": (34560, 46080, 57600)}  # 12, 4 and 4 months
@@ -65,6 +67,15 @@ def split_rows(rows: int, lookback: int, horizon: int, protocol: str | None, nam
         raise ValueError(f"{task} do not fit in the fixed splits of {name}{under}")
     needed = bisect.bisect(range(plenty), False, lo=rows, key=fits)
     raise ValueError(f"the data has {rows:,} rows, but {task} need {needed:,}{under}")
+
+
+def validating_on_values(split: Split, values: np.ndarray, lookback: int, horizon: int) -> Split:
+    """If the validation rows are all empty, as in a closed season, add as many from before the gap."""
+    filled = np.flatnonzero(~np.isnan(values[: split.validation.stop]).all(1))
+    if not len(filled) or filled[-1] >= split.train.stop:
+        return split
+    stop = max(int(filled[-1]) + 1 - (split.validation.stop - split.train.stop), lookback + horizon)
+    return Split(slice(0, stop), slice(stop - lookback, split.validation.stop), split.test)
 
 
 def _split(rows: int, lookback: int, horizon: int, protocol: str | None, key: str) -> Split:

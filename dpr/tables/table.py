@@ -1,6 +1,6 @@
 """A file or a DataFrame, taken apart into times and numbers; and a forecast, put back in its form."""
 
-from collections.abc import Container, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import compress
@@ -23,9 +23,6 @@ from dpr.tables.wide_and_long import channel_names, check_spellings, find_id, fl
 _DETECT = ReadOptions()
 _NO_NUMBERS = "the data has no column of numbers to forecast"
 _ACCEPTED = "a pandas DataFrame, a polars or Arrow table, or a path"
-
-
-class AbsentColumnsError(ValueError): ...
 
 
 class ArrowTable(Protocol):
@@ -119,11 +116,10 @@ class Table:
         return frame.set_axis(first.append(others))
 
     def _select(self, names: Sequence[str]) -> "Table":
-        _check_present(names, self._positions)
-        channels = np.array([self._positions[name] for name in names], int)
+        channels = np.array([self._positions[name] for name in names if name in self._positions], int)
         if np.array_equal(channels, np.arange(len(self.columns))):
             return self
-        rows = max(len(self._axes[series].stamps) for series in set(self._series[channels]))
+        rows = max((len(self._axes[series].stamps) for series in set(self._series[channels])), default=0)
         return replace(
             self,
             values=np.ascontiguousarray(self.values[-rows:, channels]),
@@ -165,7 +161,7 @@ def read_table(path: str | Path, **options: Any) -> pd.DataFrame:
 def as_table(
     data: Data | Table, names: _Names = None, *, options: ReadOptions = _DETECT, as_they_stand: bool = False
 ) -> Table:
-    """Take the channels called `names`, in that order, or else every column of numbers but the time.
+    """Take those of `names` that are there, in that order, or else every column of numbers but the time.
 
     `as_they_stand` is for benchmarks: each row is one step, and only `options` make a number missing.
     """
@@ -226,16 +222,13 @@ def _tabulate(
     keys, series = group_series(frame[ids])
     if ids and times is not None and not options.id:
         check_spellings(keys, series, times)
-    if ids or names is None:
-        wanted = require_columns(frame.columns.tolist(), options.columns or ())
-    else:
-        _check_present(names, frame.columns)
+    wanted = require_columns(frame.columns.tolist(), (options.columns or ()) if ids else wanted)
     frame = frame.drop(columns=ids) if ids else frame
     columns, values = _values(frame, times, series, replace(options, columns=tuple(wanted)), notes)
     if ids and not wanted and (filled := ~np.isnan(values).all(axis=0)).any():
         columns, values = list(compress(columns, filled)), values[:, filled]  # it would rename every series
 
-    if times is not None and options.timezone:
+    if isinstance(times, pd.DatetimeIndex) and options.timezone:
         times = in_zone(times, series, options.timezone)
     if raw:
         options = replace(options, step="rows", missing=())
@@ -290,11 +283,6 @@ def _spread(values: np.ndarray, places: np.ndarray, rows: int, series: int) -> n
         means = pd.DataFrame(values[shared]).groupby(places[shared]).mean()
         spread[means.index] = means
     return spread.reshape(rows, -1)
-
-
-def _check_present(names: Sequence[str], known: Container[str]) -> None:
-    if absent := [name for name in names if name not in known]:
-        raise AbsentColumnsError(f"the data lacks columns that the model was fitted on: {listed(absent)}")
 
 
 def _values(

@@ -44,9 +44,22 @@ def test_a_table_without_times_is_continued_by_row_number(fitted, waves):
 
 def test_columns_are_matched_by_name(fitted, waves):
     shuffled = waves.assign(note="text")[["price", "note", "date", "load"]]
-    assert_frame_equal(fitted.predict(shuffled), fitted.predict(waves))
+    with pytest.warns(UserWarning, match="Left out 'note', holding text"):
+        assert_frame_equal(fitted.predict(shuffled), fitted.predict(waves))
     with pytest.raises(ValueError, match=r"lacks columns.*'price'"):
         fitted.predict(waves.rename(columns={"price": "cost"}))
+
+
+@pytest.mark.parametrize("long", [False, True])
+def test_a_network_names_a_new_series_and_refuses_an_absent_one(fitted, waves, long):
+    def shaped(frame):
+        return frame.melt("date", var_name="id") if long else frame
+
+    with pytest.warns(UserWarning, match="Left out 'new': a network forecasts only"):
+        forecast = fitted.predict(shaped(waves.assign(new=1.5)))
+    assert_frame_equal(forecast, fitted.predict(shaped(waves)), check_exact=True)
+    with pytest.raises(ValueError, match=r"lacks columns that the model was fitted on: 'load', 'price'$"):
+        fitted.predict(shaped(waves.rename(columns={"load": "x", "price": "y"})))
 
 
 def test_the_seed_alone_decides_the_result(waves):

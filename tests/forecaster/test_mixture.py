@@ -156,6 +156,49 @@ def test_predict_takes_a_subset_and_new_series(mixed, days):
         mixed.predict(days.assign(a="broken"))
 
 
+def test_a_subset_is_taken_however_the_run_chose_its_series(mixed, days):
+    chosen = Forecaster(6, model="theta").fit(days.assign(c=1), columns=["a", "b"], progress=False)
+    assert list(chosen.predict(days[["b"]].assign(c=1))) == ["b"]
+    assert list(mixed.predict(days, columns=["b"])) == ["b"]
+    long = days.melt(ignore_index=False, var_name="id").reset_index()
+    stacked, planned = Forecaster(6, model="theta").fit(long, progress=False), days.assign(a=days["a"][:-13])
+    for wide in (days[["b"]], planned):
+        pd.testing.assert_frame_equal(stacked.predict(wide), chosen.predict(wide))
+
+
+def test_no_new_series_is_dropped_in_silence(mixed, days):
+    with pytest.warns(UserWarning, match="no value at all|not fitted on"):
+        assert mixed.predict(days.assign(b=np.nan, new=days["a"]))["new"].notna().all()
+    with pytest.warns(UserWarning, match="Left out any new series, since column 'bad' holds 'inf'"):
+        assert list(mixed.predict(days.assign(new=days["a"], bad=np.inf))) == ["a", "b"]
+
+
+def test_a_series_that_has_shrunk_is_forecast_at_its_own_size(mixed, days):
+    np.testing.assert_allclose(mixed.predict(days / 1e6)["a"], weekly_cycle(306)[-6:] / 1e6, rtol=0.08)
+
+
+def test_a_series_that_is_flat_before_the_test_rows_moves_no_weight_and_no_interval(days):
+    zero, *others = (
+        auto(days[["a"]].assign(flat=flat)).evaluate(days[["a"]].assign(flat=np.nan), level=[50, 80])
+        for flat in (0, 0.1, np.append(np.zeros(290), days["a"][:10]))
+    )
+    assert others == [pytest.approx(zero, rel=1e-3)] * 2
+
+
+def test_a_gap_over_all_the_validation_rows_is_no_reason_to_refuse(days):
+    frame = days[["a"]].copy()
+    frame.iloc[200:245] = np.nan
+    forecaster = auto(frame)
+    assert forecaster.metrics["validation"]["windows"] == 30
+    assert forecaster.evaluate(frame) == forecaster.metrics["test"]
+    np.testing.assert_allclose(forecaster.predict(frame)["a"], weekly_cycle(306)[-6:], rtol=0.08)
+
+
+def test_a_loaded_run_of_a_short_table_can_be_fitted_on_a_longer_one(mixed, days, tmp_path):
+    auto(days[:12]).save(tmp_path)
+    assert Forecaster.load(tmp_path).fit(days, progress=False).lookback == mixed.lookback
+
+
 def test_each_series_goes_on_from_its_own_last_value(mixed, days):
     planned = days.assign(a=days["a"].iloc[:-13])
     forecast = mixed.predict(planned)

@@ -51,8 +51,7 @@ def test_every_form_of_a_frame_gives_the_same_table(frame):
 @pytest.mark.parametrize("data", [WIDE.assign(c=[1] * 39 + ["oops"]), LONG, as_table(LONG)])
 def test_names_select_and_order_channels(data):
     np.testing.assert_array_equal(as_table(data, ["b", "a"]).values, WIDE[["b", "a"]])
-    with pytest.raises(ValueError, match="lacks columns that the model was fitted on: 'z'"):
-        as_table(data, ["a", "z"])
+    assert as_table(data, ["z", "a"]).names == ["a"]
 
 
 def test_a_frame_that_cannot_be_used_is_refused_with_the_cause():
