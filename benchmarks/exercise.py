@@ -3,6 +3,7 @@
 import argparse
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -44,8 +45,7 @@ def main() -> None:
     if device.type == "cpu" or half_dtype(device) is torch.bfloat16:
         dtypes.append(torch.bfloat16)
     for case, dtype in itertools.product(CASES, dtypes):
-        arguments = case.arguments(device)
-        arguments["x"] = arguments["x"].detach().to(dtype).requires_grad_()
+        arguments = replace(case, dtype=str(dtype).removeprefix("torch.")).arguments(device)
         _finish(f"{case} in {dtype}", fused_dpr(**arguments, return_routing=True, backend=backend), arguments)
     solves = RIDGE_CASES + PAST_TRITON * (backend != "triton")
     for solve in solves:

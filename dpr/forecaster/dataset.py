@@ -97,8 +97,13 @@ def prepare(
     values = table.values if all(chosen) else table.values[:, chosen]
 
     series = channels.scaler.standardise(values, device)
-    within = Windows(series, length, horizon).within
-    parts = within(split.train), within(split.validation), within(split.test)
+    every = learnable = Windows(series, length, horizon)
+    if members and (young := _young(values, split)).any() and not young.all():
+        # Their scale comes from the test rows too, so nothing may be learned or chosen on them.
+        learnable = Windows(
+            series.masked_fill(torch.from_numpy(young).to(device), torch.nan), length, horizon
+        )
+    parts = learnable.within(split.train), learnable.within(split.validation), every.within(split.test)
     for part, windows in zip(("training", "validation", "test"), parts, strict=True):
         check_targets(windows, f"the {part} rows")
     before_test = split.validation.stop
@@ -123,20 +128,29 @@ def check_targets(windows: Windows, where: str) -> None:
 def _choose_channels(table: Table, split: Split, keep_all: bool) -> Channels:
     """Scale by the training rows, or by the validation rows too where those say too little.
 
-    To `keep_all`, a series that has hardly begun to vary before the test rows is scaled by all of its values.
+    To `keep_all`, a young series is scaled by all of its values.
     """
     training, seen = table.values[split.train], table.values[: split.validation.stop]
     enough = _enough(split)
     kept = (_count(seen) >= enough) | keep_all
     if not kept.any():
         raise ValueError(f"no column has {enough} values in the {len(seen):,} rows before the test rows")
-    usual = (_count(training) >= enough) & varies(training)
+    usual, young = _trainable(table.values, split), keep_all & _young(table.values, split)
     statistics = np.empty((2, len(kept)))
-    young = keep_all & ~usual & ((_count(seen) < _ENOUGH // 2) | ~varies(seen))
     for chosen, rows in ((usual, training), (kept & ~usual & ~young, seen), (young, table.values)):
         statistics[:, chosen] = Scaler.fit(rows[:, chosen])
     constant = ~varies(table.values if keep_all else seen)
     return Channels(list(compress(table.names, kept)), Scaler(*statistics[:, kept]), constant[kept])
+
+
+def _trainable(values: np.ndarray, split: Split) -> np.ndarray:
+    return (_count(values[split.train]) >= _enough(split)) & varies(values[split.train])
+
+
+def _young(values: np.ndarray, split: Split) -> np.ndarray:
+    """The series that have hardly begun to vary before the test rows."""
+    seen = values[: split.validation.stop]
+    return ~_trainable(values, split) & ((_count(seen) < _ENOUGH // 2) | ~varies(seen))
 
 
 def _enough(split: Split) -> int:
@@ -169,12 +183,11 @@ def _describe(
 
     kept = set(channels.names)
     left_out = [name for name in table.names if name not in kept]
-    untrained = (_count(values[split.train]) < _enough(split)) | ~varies(values[split.train])
     remarks = {
         f"Left out, with fewer than {_enough(split)} values before the test rows": left_out,
         "Constant before the test rows, so forecast as the last value": named(channels.constant),
         "Constant or nearly empty in the training rows, so scaled by the validation rows too": named(
-            untrained & ~channels.constant
+            ~_trainable(values, split) & ~channels.constant
         ),
     }
     remarks = ({} if mixture else remarks) | {

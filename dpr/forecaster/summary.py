@@ -24,7 +24,7 @@ def results(metrics: Mapping[str, Any]) -> list[str]:
         *_errors(metrics),
         "",
         *_correction(metrics),
-        *(_mixture(metrics) if "members" in metrics else _verdict(metrics)),
+        *(_losses(metrics) + _mixture(metrics) if "members" in metrics else _verdict(metrics)),
         *_intervals(metrics["intervals"]),
     ]
     if (shifted := metrics.get("level_shifts")) and "members" not in metrics:
@@ -111,16 +111,20 @@ def _correction(metrics: Mapping[str, Any]) -> list[str]:
     return [*joint, f"PCR does harm here: without it the test MSE is {_lower(frozen, corrected)}."]
 
 
-def _verdict(metrics: Mapping[str, Any]) -> list[str]:
+def _losses(metrics: Mapping[str, Any]) -> list[str]:
     test, baselines = metrics["test"], metrics["baselines"]
     losses = []
     for name, label in BASELINES.items():
         lost = [metric for metric, winners in metrics["beaten_by"].items() if name in winners]
         if gaps := [f"whose {m.upper()} is {_lower(baselines[name][m], test[m])}" for m in lost]:
             losses.append(f"The model loses to {label}, {' and '.join(gaps)}.")
-    if losses:
+    return losses
+
+
+def _verdict(metrics: Mapping[str, Any]) -> list[str]:
+    if losses := _losses(metrics):
         return losses
-    best = min(scores["mse"] for scores in baselines.values())
+    test, best = metrics["test"], min(scores["mse"] for scores in metrics["baselines"].values())
     if test["mse"] == best:
         return ["The model ties with the best baseline."]
     return [

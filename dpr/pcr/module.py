@@ -69,7 +69,7 @@ class PCR(nn.Module):
         super().__init__()
         if not isinstance(backbone, nn.Module):
             raise TypeError(f"backbone is a {type(backbone).__name__}, but should be a torch.nn.Module")
-        if isinstance(backbone, PCR) and stand_in.is_library_model(backbone.backbone):
+        if isinstance(backbone, PCR) and stand_in.is_library_model(backbone.get_submodule("backbone")):
             raise TypeError("backbone is already a PCR: pass the original model, which is its `.backbone`")
         check_counts(experts=experts, rank=rank)
         k = min(2, experts) if k is None else k

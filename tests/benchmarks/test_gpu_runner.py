@@ -60,7 +60,7 @@ def test_without_a_gpu_it_says_so():
 
 def test_the_sanitizers_program_runs():
     output = subprocess.check_output(gpu.python("benchmarks.exercise", "cpu"), cwd=gpu.ROOT, env=os.environ)
-    assert output.strip() == b"17 calls ran on cpu"
+    assert output.strip() == b"20 calls ran on cpu"
 
 
 def test_training_follows_the_reference(capsys):

@@ -10,6 +10,7 @@ from dpr import Forecaster
 from dpr.cli import main
 from dpr.forecaster.dataset import prepare
 from dpr.forecaster.mixture import MEMBERS, Batch, Mixture
+from dpr.forecaster.summary import results
 from dpr.tables.table import as_table
 from dpr.training.checkpoint import Checkpoint
 from tests.forecaster.quick import fit
@@ -183,6 +184,26 @@ def test_a_series_that_is_flat_before_the_test_rows_moves_no_weight_and_no_inter
         for flat in (0, 0.1, np.append(np.zeros(290), days["a"][:10]))
     )
     assert others == [pytest.approx(zero, rel=1e-3)] * 2
+
+
+def test_a_young_series_test_rows_move_no_weight(days):
+    young = days["a"].where(np.arange(len(days)) >= 234)  # 6 values before the test rows
+    plain, inflated = (
+        auto(days[["a"]].assign(young=young * np.where(np.arange(len(days)) >= 240, factor, 1))).metrics
+        for factor in (1, 100)
+    )
+    assert plain["data"]["rows_before_test"] == 240
+    assert [m["weight"] for m in plain["members"].values()] == [
+        m["weight"] for m in inflated["members"].values()
+    ]
+
+
+def test_a_mixture_says_when_it_loses_to_a_baseline(mixed):
+    metrics = mixed.metrics | {
+        "beaten_by": {"mse": ["last_value"], "mae": []},
+        "test": {"mse": 99, "mae": 0, "windows": 1},
+    }
+    assert any(line.startswith("The model loses to") for line in results(metrics))
 
 
 def test_a_gap_over_all_the_validation_rows_is_no_reason_to_refuse(days):

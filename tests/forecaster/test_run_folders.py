@@ -53,7 +53,7 @@ def test_overwriting_keeps_the_users_files_whatever_their_names(capsys):
         assert main([*DRAWN, "--overwrite", "--seed", seed]) == 0
         assert contents().items() >= mine.items()
         assert len(contents()) == len(mine) + 5
-        assert "training.png exists, and is not a picture that a run drew" in capsys.readouterr().err
+        assert "training.png exists, and is not one that a run wrote" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["run.json", "metrics.json"])
