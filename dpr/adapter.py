@@ -14,7 +14,7 @@ from dpr.hosts.attachment import ARGUMENTS_KEY, Attachment, Layers, disconnect
 from dpr.hosts.example import Example, ExampleInputs
 from dpr.hosts.heads import Heads
 from dpr.hosts.mixins import Mixin, SkipsDPR, mix_in, mix_out, subclass, unmixed
-from dpr.hosts.paths import is_from
+from dpr.hosts.module_paths import is_from
 from dpr.hosts.placement import Placement, place, refuse_unsound
 from dpr.layer import DPR
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.papers.sources import GALAXIES, SOURCES, TOY, Source
-from dpr.pcr import galaxy
+from dpr.pcr import galaxy_dataset
 from dpr.tables.read_options import ReadOptions
 from dpr.tables.table import as_table
 
@@ -25,7 +25,7 @@ def load(name: str, folder: Path, download: bool = False, seed: int = 0) -> pd.D
     if name == TOY:
         return _toy(source)
     if name in GALAXIES:
-        series = galaxy.generate(GALAXIES[name], source.channels, source.rows, seed)
+        series = galaxy_dataset.generate(GALAXIES[name], source.channels, source.rows, seed)
         return pd.DataFrame(series).add_prefix("channel ")
     path = _find(name, folder, download)
     if path.suffix == ".npz":  # [steps, sensors, measures]; the first measure is the flow

@@ -21,7 +21,7 @@ from torch import nn
 from benchmarks.pcr.tasks import SETS, Task, batches, least_squares_dlinear, mse, record
 from dpr import PCR, DPRNet, PatchTST
 from dpr.bench.timing import median_seconds
-from dpr.pcr import galaxy
+from dpr.pcr import galaxy_dataset
 
 
 def fit_and_test(pcr: PCR, task: Task, most: int | None, **options: Any) -> dict[str, Any]:
@@ -39,7 +39,7 @@ def fit_and_test(pcr: PCR, task: Task, most: int | None, **options: Any) -> dict
 
 
 def galaxy_gaps(args: argparse.Namespace) -> None:
-    exact = galaxy.exact_errors(args.separation)
+    exact = galaxy_dataset.exact_errors(args.separation)
     for seed in args.seeds:
         task = Task.galaxy(args.separation, seed=seed)
         backbone = least_squares_dlinear(task)

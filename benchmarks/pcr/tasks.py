@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from dpr import DLinear
 from dpr.bench.machine import describe_machine
-from dpr.pcr import galaxy
+from dpr.pcr import galaxy_dataset
 from dpr.tables.splits import split_rows
 from dpr.training.windows import Scaler, Windows
 
@@ -51,7 +51,7 @@ class Task(NamedTuple):
 
     @classmethod
     def galaxy(cls, separation: float, channels: int = 512, steps: int = 12_000, seed: int = 0) -> "Task":
-        return cls.of(galaxy.generate(separation, channels, steps, seed).astype(float))
+        return cls.of(galaxy_dataset.generate(separation, channels, steps, seed).astype(float))
 
     @classmethod
     def real(cls, folder: Path, name: str) -> "Task":

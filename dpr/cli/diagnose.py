@@ -10,7 +10,7 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dpr.cli.read_flags import add_read_flags, read_options
+from dpr.cli.table_flags import add_read_flags, read_options
 from dpr.cli.terminal import emit, note
 from dpr.common.messages import printable
 

@@ -9,8 +9,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from dpr.cli.read_flags import LEVELS, add_read_flags, read_options
 from dpr.cli.save_run import save_run
+from dpr.cli.table_flags import LEVELS, add_read_flags, read_options
 from dpr.cli.terminal import note
 
 _RECIPE = {

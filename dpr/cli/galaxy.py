@@ -25,13 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dpr.pcr import galaxy
+    from dpr.pcr import galaxy_dataset
 
     out: Path = args.out
     atomic_files.check_csv(out, "the series", args.overwrite)
-    errors = galaxy.exact_errors(args.separation, args.channels, args.lookback, args.horizon)
-    series = galaxy.generate(args.separation, args.channels, args.steps, args.seed)
-    atomic_files.write_csv(out, galaxy.as_csv(series), args.overwrite)
+    errors = galaxy_dataset.exact_errors(args.separation, args.channels, args.lookback, args.horizon)
+    series = galaxy_dataset.generate(args.separation, args.channels, args.steps, args.seed)
+    atomic_files.write_csv(out, galaxy_dataset.as_csv(series), args.overwrite)
 
     note(f"Wrote {args.steps:,} rows of {args.channels:,} channels to {out}")
     settings = ("separation", "channels", "steps", "seed", "lookback", "horizon")

@@ -6,8 +6,8 @@ The result is a run like any other, for `dpr predict`.
 import argparse
 from pathlib import Path
 
-from dpr.cli.read_flags import add_read_flags, read_keywords
 from dpr.cli.save_run import save_run
+from dpr.cli.table_flags import add_read_flags, read_keywords
 from dpr.cli.terminal import note
 
 _OPTIONS = ("experts", "rank", "k", "routing", "joint", "seed")

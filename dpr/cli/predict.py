@@ -12,7 +12,7 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dpr.cli.read_flags import LEVELS, add_read_flags, read_keywords
+from dpr.cli.table_flags import LEVELS, add_read_flags, read_keywords
 from dpr.cli.terminal import emit, note
 from dpr.common import atomic_files
 from dpr.common.messages import as_cell, listed

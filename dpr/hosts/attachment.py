@@ -17,8 +17,8 @@ from dpr.common.messages import argument
 from dpr.hosts import model_output, optimiser_hook, peft
 from dpr.hosts.layout import Layout
 from dpr.hosts.mixins import Mixin, mix_in, mix_out
+from dpr.hosts.module_paths import attribute_at, first_parameter, is_from, modules_along
 from dpr.hosts.padding import Padding
-from dpr.hosts.paths import attribute_at, first_parameter, is_from, modules_along
 from dpr.layer import DPR, dpr_layers
 
 ARGUMENTS_KEY = "dpr"  # in the owner's entry of a state dict's `_metadata`

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from dpr.common.messages import argument
 from dpr.common.seeding import seeded
 from dpr.hosts import model_output
-from dpr.hosts.paths import first_parameter, modules_along, unwrap
+from dpr.hosts.module_paths import first_parameter, modules_along, unwrap
 
 ExampleInputs = Tensor | tuple[Any, ...] | Mapping[str, Any]
 _HEADS_LISTED = 5

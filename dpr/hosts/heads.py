@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import nn
 
 from dpr.common.messages import argument, listed
-from dpr.hosts.paths import attribute_at, join, matching_paths, unwrap, wrapped_path
+from dpr.hosts.module_paths import attribute_at, join, matching_paths, unwrap, wrapped_path
 from dpr.hosts.registry import HOSTS, TSLIB, Host
 
 Heads = str | nn.Module | Sequence[str | nn.Module]

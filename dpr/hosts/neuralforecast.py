@@ -17,8 +17,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from dpr.hosts.mixins import Mixin, subclass
+from dpr.hosts.module_paths import is_from
 from dpr.hosts.optimiser_hook import live_instances
-from dpr.hosts.paths import is_from
 
 _NOTICE = " with DPR (load it with load_neuralforecast from dpr.adapter)"
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from dpr.hosts.paths import class_keys
+from dpr.hosts.module_paths import class_keys
 
 # A module's library and class, and its argument that holds the mask.
 _MASKS = {

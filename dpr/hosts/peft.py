@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from dpr.hosts.paths import is_from
+from dpr.hosts.module_paths import is_from
 
 _NAME = "dpr"
 

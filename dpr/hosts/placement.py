@@ -12,8 +12,8 @@ from dpr.hosts.attachment import Link
 from dpr.hosts.example import Example
 from dpr.hosts.heads import Heads, Site, find_blocks, find_heads, known_sites, width_of
 from dpr.hosts.layout import Layout
+from dpr.hosts.module_paths import class_keys, join, modules_along
 from dpr.hosts.padding import padding_of
-from dpr.hosts.paths import class_keys, join, modules_along
 from dpr.hosts.registry import POINT, STEP_HEAD, STEPS, Host
 from dpr.layer import DPR
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dpr.hosts.paths import attribute_at
+from dpr.hosts.module_paths import attribute_at
 
 
 class Deviation(NamedTuple):

@@ -16,7 +16,7 @@ from dpr.hosts import model_output
 from dpr.hosts.heads import Heads, find_heads
 from dpr.hosts.layout import Layout
 from dpr.hosts.mixins import Mixin, blank, subclass
-from dpr.hosts.paths import attribute_at, first_parameter, join, unwrap, wrapped_name
+from dpr.hosts.module_paths import attribute_at, first_parameter, join, unwrap, wrapped_name
 from dpr.hosts.registry import TSLIB
 from dpr.hosts.scales import Deviation, Scale
 

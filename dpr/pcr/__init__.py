@@ -6,7 +6,16 @@ z_c is what enters the backbone's head for channel c, and a_c undoes the backbon
 Axes: B windows, C channels, H horizon steps, F head features, D kept features, E experts, r their rank.
 """
 
-from dpr.pcr.module import PCR
-from dpr.pcr.routing import ROUTINGS
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["PCR", "ROUTINGS"]
+if TYPE_CHECKING:
+    from dpr.pcr.module import PCR as PCR
+    from dpr.pcr.routing import ROUTINGS as ROUTINGS
+
+
+def __getattr__(name: str) -> Any:
+    """Imported on first use, as `dpr galaxy` takes a sixth of the time without torch."""
+    if name not in ("PCR", "ROUTINGS"):
+        raise AttributeError(f"module 'dpr.pcr' has no attribute {name!r}")
+    return getattr(importlib.import_module("dpr.pcr.module"), name)

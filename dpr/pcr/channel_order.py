@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dpr.common.seeding import seeded
-from dpr.hosts.paths import unwrap
+from dpr.hosts.module_paths import unwrap
 from dpr.models import DPRNet
 from dpr.pcr.batches import Source, map_tensors
 

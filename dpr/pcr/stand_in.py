@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from dpr.hosts.mixins import Mixin, blank
-from dpr.hosts.paths import class_keys
+from dpr.hosts.module_paths import class_keys
 from dpr.pcr import files
 from dpr.pcr.taps import pretrained_model
 

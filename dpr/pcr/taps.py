@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from dpr.hosts import model_output
 from dpr.hosts.heads import Heads, find_heads
-from dpr.hosts.paths import unwrap
+from dpr.hosts.module_paths import unwrap
 from dpr.hosts.scales import Deviation
 from dpr.hosts.tap import Reading, Tap
 

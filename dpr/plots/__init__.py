@@ -4,8 +4,8 @@ from dpr.plots.experts import experts_figure
 from dpr.plots.forecast import forecast_figure
 from dpr.plots.routing import routing_figure
 from dpr.plots.saving import figure_saver
+from dpr.plots.series_volatility import VolatilityPanel, volatility_figure
 from dpr.plots.training import training_figure
-from dpr.plots.volatility import VolatilityPanel, volatility_figure
 
 __all__ = [
     "VolatilityPanel",

@@ -16,7 +16,7 @@ from benchmarks.papers.sources import SOURCES, TOY
 from benchmarks.papers.verdicts import judge
 from dpr import DLinear, PatchTST
 from dpr.hosts.tap import Tap
-from dpr.pcr import galaxy
+from dpr.pcr import galaxy_dataset
 
 
 @pytest.fixture(autouse=True)
@@ -121,7 +121,7 @@ def test_every_timed_correction_reads_the_backbone_the_same_way(label, tmp_path,
 
 def test_each_seed_is_a_realisation_of_galaxy(tmp_path, monkeypatch):
     monkeypatch.setitem(SOURCES, "Galaxy0.66", SOURCES["Galaxy0.66"]._replace(rows=90, channels=5))
-    assert np.array_equal(load("Galaxy0.66", tmp_path, seed=2), galaxy.generate(0.66, 5, 90, seed=2))
+    assert np.array_equal(load("Galaxy0.66", tmp_path, seed=2), galaxy_dataset.generate(0.66, 5, 90, seed=2))
 
 
 def test_claims_are_judged_on_the_cells_that_have_every_variant_twice(tmp_path):

@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from dpr import PCR, DLinear, DPRNet, ITransformer, PatchTST
-from dpr.pcr import ROUTINGS, galaxy
+from dpr.pcr import ROUTINGS, galaxy_dataset
 from dpr.pcr.batches import Rows
 from dpr.pcr.moments import collect_moments
 from dpr.training.windows import Windows
@@ -101,7 +101,7 @@ def test_the_moments_give_the_normal_equations_of_the_windows(offset):
 
 
 def test_galaxy_gap_is_closed():
-    series = torch.from_numpy(galaxy.generate(1, 32, 4000))
+    series = torch.from_numpy(galaxy_dataset.generate(1, 32, 4000))
     training, validation = Windows(series[:3000], 96, 96), Windows(series[3000:], 96, 96)
     batches = list(training.sample(64, 1024)), list(validation.sample(64, 128))
     shared = PCR(silent_backbone(96, 96), routing="global", rank=24)
@@ -109,7 +109,7 @@ def test_galaxy_gap_is_closed():
     backbone = silent_backbone(96, 96)
     weight = shared.alpha * shared.correction.up[0].T @ shared.correction.down[0]
     backbone.head.trend_weight.data = backbone.head.remainder_weight.data = weight
-    report, exact = PCR(backbone).fit(*batches, rounds=3), galaxy.exact_errors(1)
+    report, exact = PCR(backbone).fit(*batches, rounds=3), galaxy_dataset.exact_errors(1)
     gain = report["frozen_validation_mse"] - report["validation_mse"]
     assert gain > 0.45 * (exact["shared_mse"] - exact["specific_mse"])
 

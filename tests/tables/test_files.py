@@ -15,7 +15,7 @@ import pytest
 from xopen import xopen
 
 from dpr import read_table
-from dpr.cli.read_flags import add_read_flags, read_keywords, read_options
+from dpr.cli.table_flags import add_read_flags, read_keywords, read_options
 from dpr.tables.read_options import ReadOptions
 from dpr.tables.table import as_table
 

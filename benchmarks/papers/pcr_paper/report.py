@@ -12,7 +12,7 @@ from benchmarks.papers.results import Results
 from benchmarks.papers.sources import GALAXIES, SOURCES
 from benchmarks.papers.tables import cells, change, claims_table, group, markdown, mean, spread
 from benchmarks.papers.verdicts import Claim
-from dpr.pcr.galaxy import exact_errors
+from dpr.pcr.galaxy_dataset import exact_errors
 
 
 def claims(results: Results) -> list[Claim]:
