@@ -34,12 +34,13 @@ def write(path, overwrite=True):
     ],
     ids=" ".join,
 )
-def test_a_write_that_fails_leaves_the_old_file(command, fitted, waves, capsys):
+def test_a_write_that_fails_leaves_the_old_file(command, fitted, waves, capsys, monkeypatch):
     fitted.save("run")
     waves.to_csv("data.csv", index=False)
     Path(command[-1]).write_text("old")
     if "--plot" in command:
         fitted.plot_training()  # matplotlib writes its cache of fonts now, while it can
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # or the limit would cut a lazy import's .pyc short
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
     try:
