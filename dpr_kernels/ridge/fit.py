@@ -15,11 +15,16 @@ _ELEMENTS_AT_ONCE = 2**20  # of errors in fp64: 8 MiB
 
 
 def sparse_ridge_fit(
-    experts: Tensor, target: Tensor, k: int, ridge: Tensor | float = 0.0, backend: str = "auto"
+    experts: Tensor,
+    target: Tensor,
+    k: int,
+    ridge: Tensor | float = 0.0,
+    backend: str = "auto",
+    sample_weight: Tensor | None = None,
 ) -> Tensor:
     """Find the mixture of at most k experts that is closest to a target, exactly, for a batch of problems.
 
-        minimise    sum((w @ experts - target) ** 2) + ridge * sum(w ** 2)
+        minimise    sum(sample_weight * (w @ experts - target) ** 2) + ridge * sum(w ** 2)
         subject to  w >= 0,  sum(w) = 1,  at most k non-zeros
 
     The data need no centring or scaling, and neither autocast nor TF32 changes the result. A problem that
@@ -31,43 +36,63 @@ def sparse_ridge_fit(
         experts: [..., E, T], of any floating dtype from fp16 to fp64.
         target: [..., T], likewise.
         k: the most non-zeros, within the limits of `sparse_ridge_solve`. Any k >= E will do.
-        ridge: a number, or an fp32 or fp64 tensor [...]. The batch axes of all three broadcast.
+        ridge: a number, or an fp32 or fp64 tensor [...]. The batch axes of all the tensors broadcast.
         backend: as for `sparse_ridge_solve`.
+        sample_weight: [..., T], floating or bool. A step of weight 0 counts for nothing, in every gradient
+            too, even if it holds NaN. A negative weight gives NaN for its problem.
 
     Returns:
         w, [..., E], of experts' dtype.
     """
-    batch = without_modes(_check, experts, target, k)
-    first, *rest = _pieces(experts, target, batch)
+    batch = without_modes(_check, experts, target, sample_weight, k)
+    first, *rest = _pieces(experts, target, sample_weight, batch)
     gram = _gram_of_errors(*first)
     for piece in rest:
         gram = gram + _gram_of_errors(*piece)
     return sparse_ridge_solve(gram, gram.new_zeros(gram.shape[:-1]), k, ridge, backend).to(experts.dtype)
 
 
-def _gram_of_errors(experts: Tensor, target: Tensor) -> Tensor:
+def _gram_of_errors(experts: Tensor, target: Tensor, weight: Tensor | None) -> Tensor:
     """As the weights sum to 1, a mixture's error is the mixture of these, in which a common mean has gone."""
     errors = experts - target.double()[..., None, :]  # autocast and TF32 leave fp64 alone
-    return errors @ errors.mT
+    if weight is None:
+        return errors @ errors.mT
+    weight = weight.double()[..., None, :]
+    errors = errors.where(weight != 0, 0.0)  # before any product, as 0 * NaN is NaN
+    return (errors * weight.masked_fill(weight < 0, torch.nan)) @ errors.mT
 
 
-def _check(experts: Tensor, target: Tensor, k: int) -> torch.Size:
+def _check(experts: Tensor, target: Tensor, weight: Tensor | None, k: int) -> torch.Size:
     """Raise unless the arguments are valid, and return the shape of their batch."""
     shape = check_tensor("experts", experts, _FLOATS, None)
     if len(shape) < 2 or shape[-2] == 0:
         raise wrong_shape("experts", shape, "[..., E, T] with E >= 1")
-    steps = check_tensor("target", target, _FLOATS, experts.device)
-    if not steps or steps[-1] != shape[-1]:
-        raise wrong_shape("target", steps, f"[..., T] = [..., {shape[-1]}]")
+    batch = _check_steps("target", target, _FLOATS, experts, shape[:-2])
+    if weight is not None:
+        batch = _check_steps("sample_weight", weight, (*_FLOATS, torch.bool), experts, batch)
     if not torch.compiler.is_compiling():  # the solver checks again; this is before the long product
         check_sizes("experts", int(shape[-2]), check_k(k))
-    return broadcast("target", steps[:-1], shape[:-2])
+    return batch
 
 
-def _pieces(experts: Tensor, target: Tensor, batch: torch.Size) -> list[tuple[Tensor, Tensor]]:
+def _check_steps(
+    name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...], experts: Tensor, batch: torch.Size
+) -> torch.Size:
+    """Check a tensor with one value a step, and return `batch` broadcast with its own."""
+    shape = check_tensor(name, tensor, dtypes, experts.device)
+    if not shape or shape[-1] != experts.shape[-1]:
+        raise wrong_shape(name, shape, f"[..., T] = [..., {experts.shape[-1]}]")
+    return broadcast(name, shape[:-1], batch)
+
+
+def _pieces(
+    experts: Tensor, target: Tensor, weight: Tensor | None, batch: torch.Size
+) -> list[tuple[Tensor, Tensor, Tensor | None]]:
     """Cut along T, so that the errors stay in cache. A traced graph serves any T, and so cannot."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return [(experts, target)]
+        return [(experts, target, weight)]
     count = experts.shape[-2]
     steps = max(4 * count, 256, _ELEMENTS_AT_ONCE // max(1, math.prod(batch) * count))
-    return list(zip(experts.split(steps, -1), target.split(steps, -1), strict=True))
+    targets = target.split(steps, -1)
+    weights = [None] * len(targets) if weight is None else weight.split(steps, -1)
+    return list(zip(experts.split(steps, -1), targets, weights, strict=True))

@@ -1,5 +1,6 @@
 """`sparse_ridge_fit`."""
 
+import functools
 import math
 
 import pytest
@@ -60,7 +61,7 @@ def test_a_long_series_is_taken_in_pieces(monkeypatch):
     data = make_data(steps=700)
     expected = results(*data, 3)
     monkeypatch.setattr(fit, "_ELEMENTS_AT_ONCE", 1)
-    assert len(fit._pieces(*data, (4,))) == 3
+    assert len(fit._pieces(*data, None, (4,))) == 3
     for actual, value in zip(results(*data, 3), expected, strict=True):
         assert_close(actual, value, 1e-12)
 
@@ -92,6 +93,43 @@ def test_nan_and_inf_stay_in_their_problem():
     assert torch.equal(w[1::2], clean[1::2])
 
 
+def weighted(weight):
+    return functools.partial(sparse_ridge_fit, sample_weight=weight)
+
+
+def test_a_whole_weight_counts_as_that_many_copies_of_the_step(monkeypatch):
+    monkeypatch.setattr(fit, "_ELEMENTS_AT_ONCE", 1)
+    experts, target = make_data(steps=700)
+    copies = torch.arange(700) % 4
+
+    def repeated(experts, target, k, ridge):
+        return sparse_ridge_fit(*(t.repeat_interleave(copies, -1) for t in (experts, target)), k, ridge)
+
+    found = results(experts, target, 3, 2.0, weighted(copies.float()))
+    for actual, expected in zip(found, results(experts, target, 3, 2.0, repeated), strict=True):
+        assert_close(actual, expected, 1e-12)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, F64], ids=str)
+def test_a_step_of_weight_zero_may_hold_nan(dtype):
+    experts, target = make_data()
+    known = torch.arange(12) != torch.arange(4)[:, None]
+    weight = known.to(dtype).requires_grad_(dtype is F64)
+    spoiled = experts.where(known[:, None], math.inf), target.where(known, math.nan)
+    found = results(*(t.detach().requires_grad_() for t in spoiled), 3, op=weighted(weight))
+    assert all(map(torch.equal, found, results(experts, target, 3, op=weighted(weight))))
+    assert not found[2][~known].any()
+    assert_close(found[0][0], sparse_ridge_fit(experts[0, :, 1:], target[0, 1:], 3), 1e-12)
+
+
+def test_the_weights_have_a_gradient_and_a_negative_one_spoils_only_its_problem():
+    experts, target = make_data()
+    weight = torch.linspace(0.5, 2, 48, dtype=F64).view(4, 12).requires_grad_()
+    assert gradcheck(lambda weight: weighted(weight)(experts, target, 3), weight, fast_mode=True)
+    weight.data[1, 0] = -1
+    assert weighted(weight)(experts, target, 3).isnan().all(-1).tolist() == [False, True, False, False]
+
+
 def test_it_compiles_once_for_any_batch_length_and_ridge():
     torch.compiler.reset()
     counter = CompileCounterWithBackend("aot_eager")
@@ -112,6 +150,8 @@ BAD = [
     ({"target": torch.zeros(4, 12, 1)}, ValueError, r"target has shape \[4, 12, 1\].*\[\.\.\., 12\]"),
     ({"target": torch.zeros(3, 12)}, ValueError, r"target has batch axes \[3\]"),
     ({"target": torch.zeros(12, device="meta")}, ValueError, "target is on device meta"),
+    ({"sample_weight": torch.ones(4, 11)}, ValueError, r"sample_weight has shape \[4, 11\]"),
+    ({"sample_weight": torch.ones(3, 12)}, ValueError, r"sample_weight has batch axes \[3\]"),
     ({"k": 0}, ValueError, "k is 0"),
     ({"ridge": torch.zeros(3)}, ValueError, r"ridge has batch axes \[3\]"),
     ({"backend": "gpu"}, ValueError, "backend is 'gpu'"),
