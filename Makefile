@@ -54,7 +54,7 @@ sanitize: .venv/installed build
 
 # Installs nothing, so it needs no network.
 gpu:
-	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.kernels.gpu
 
 # ninja would try to join make's job server, whose pipe does not reach it.
 build: .venv/build-tools

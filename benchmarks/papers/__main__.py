@@ -5,11 +5,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from benchmarks.datasets import SOURCES
 from benchmarks.papers.catalogue import EXPERIMENTS
 from benchmarks.papers.page import write_pages, write_report
 from benchmarks.papers.plan import SEEDS, queue
 from benchmarks.papers.results import FOLDER, Results
-from benchmarks.papers.sources import SOURCES
 from benchmarks.papers.worker import work
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import pandas as pd
 
+from benchmarks.datasets import SOURCES
 from benchmarks.papers.plan import Record, Run, Setup
-from benchmarks.papers.sources import SOURCES
 from dpr import Forecaster
 
 

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.papers.sources import SOURCES, TOY
+from benchmarks.datasets import SOURCES, TOY
 
 SEEDS = (0, 1, 2)
 Record = dict[str, Any]

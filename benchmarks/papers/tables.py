@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, stdev
 
+from benchmarks.datasets import SOURCES
 from benchmarks.papers.plan import Experiment, Run, Variant
 from benchmarks.papers.results import Results
-from benchmarks.papers.sources import SOURCES
 from benchmarks.papers.verdicts import Claim, judge
 
 Cell = tuple[str, int]  # a data set and a horizon

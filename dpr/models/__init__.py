@@ -21,5 +21,6 @@ MODELS: dict[str, Callable[..., nn.Module]] = {
     "itransformer": ITransformer,
 }
 
-# Where `Forecaster` departs from a model's own defaults, which are its paper's. See benchmarks/recipe.py.
+# Where `Forecaster` departs from a model's own defaults, which are its paper's.
+# On ETTh1's validation rows, a DPRNet of width 128 gained nothing over 64.
 FIT_OPTIONS: dict[str, dict[str, Any]] = {"dprnet": {"d_model": 64}}

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from benchmarks import gpu, training
+from benchmarks.kernels import gpu, training
 from dpr_kernels.dpr import cpu
 
 
@@ -59,7 +59,9 @@ def test_without_a_gpu_it_says_so():
 
 
 def test_the_sanitizers_program_runs():
-    output = subprocess.check_output(gpu.python("benchmarks.exercise", "cpu"), cwd=gpu.ROOT, env=os.environ)
+    output = subprocess.check_output(
+        gpu.python("benchmarks.kernels.exercise", "cpu"), cwd=gpu.ROOT, env=os.environ
+    )
     assert output.strip() == b"20 calls ran on cpu"
 
 

@@ -14,13 +14,12 @@ import numpy as np
 import pytest
 from scipy.special import stdtr
 
+from benchmarks.datasets import DPR_SETS, MANY_CHANNEL_SETS, PCR_SETS, SOURCES, load
 from benchmarks.papers import page, tables
 from benchmarks.papers.__main__ import main
 from benchmarks.papers.catalogue import EXPERIMENTS, FIGURES
-from benchmarks.papers.datasets import load
 from benchmarks.papers.plan import Experiment, Variant, cross, queue
 from benchmarks.papers.results import Results, add_record
-from benchmarks.papers.sources import DPR_SETS, MANY_CHANNEL_SETS, PCR_SETS, SOURCES
 from benchmarks.papers.verdicts import Claim, judge, lowest
 from benchmarks.papers.worker import work
 

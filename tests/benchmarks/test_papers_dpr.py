@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from benchmarks.datasets import TOY
 from benchmarks.papers.catalogue import EXPERIMENTS
 from benchmarks.papers.costs import count_costs
 from benchmarks.papers.dpr_paper import experiments, training
@@ -16,7 +17,6 @@ from benchmarks.papers.dpr_paper.hosts import BASELINES, HOSTS, TSLIB, Shape, bu
 from benchmarks.papers.dpr_paper.moe import BALANCE_WEIGHT, MoE
 from benchmarks.papers.plan import Run, Setup, Variant, queue
 from benchmarks.papers.results import Results
-from benchmarks.papers.sources import TOY
 from benchmarks.papers.worker import work
 from dpr import DPR, DPRNet, PatchTST
 from dpr.adapter import attach_dpr

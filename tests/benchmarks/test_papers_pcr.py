@@ -5,14 +5,13 @@ import pandas as pd
 import pytest
 import torch
 
-from benchmarks.papers.datasets import load
+from benchmarks.datasets import SOURCES, TOY, load
 from benchmarks.papers.pcr_paper import latency, rivals, training
 from benchmarks.papers.pcr_paper.claims import backbone_claims, judged_cells
 from benchmarks.papers.pcr_paper.experiments import PCR, TIMED, VARIANTS
 from benchmarks.papers.pcr_paper.rivals import CCM, EXPERTS, RANK, VE, MoLE, Rival, cluster_loss
 from benchmarks.papers.plan import Setup
 from benchmarks.papers.results import Results
-from benchmarks.papers.sources import SOURCES, TOY
 from benchmarks.papers.verdicts import judge
 from dpr import DLinear, PatchTST
 from dpr.hosts.tap import Tap

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from benchmarks.instructions import cuda_kernels
+from benchmarks.kernels.instructions import cuda_kernels
 from tests.cuda.emulation import SHARED_KB
 
 # The template arguments as they are mangled: x's type, then the operands'.

@@ -12,7 +12,7 @@ import sys
 
 import torch
 
-from benchmarks.instructions.triton_kernels import compiling_for, counts, cuobjdump
+from benchmarks.kernels.instructions.triton_kernels import compiling_for, counts, cuobjdump
 from dpr_kernels.dpr.operands import Options, Params, Sizes, unflatten
 from dpr_kernels.dpr.triton import backward, forward
 from dpr_kernels.ridge import triton as ridge

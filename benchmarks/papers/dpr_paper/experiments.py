@@ -8,10 +8,10 @@ The standard part has five stages, so that a run that is cut short has done what
 4. the rest.
 """
 
+from benchmarks.datasets import DPR_SETS
 from benchmarks.papers.dpr_paper.hosts import BASELINES, HOSTS
 from benchmarks.papers.dpr_paper.training import PAPER_WIDTH, time_steps, train
 from benchmarks.papers.plan import SEEDS, Experiment, Variant, cross
-from benchmarks.papers.sources import DPR_SETS
 
 FIRST, OTHERS = SEEDS[:1], SEEDS[1:]
 ALL, LATER = slice(None), slice(1, None)

@@ -8,6 +8,7 @@ from statistics import fmean, geometric_mean
 import numpy as np
 from matplotlib.figure import Figure
 
+from benchmarks.datasets import SOURCES
 from benchmarks.papers.dpr_paper import experiments
 from benchmarks.papers.dpr_paper.claims import BASELINE_MSE, CLAIMS, DPRNET_MSE
 from benchmarks.papers.dpr_paper.experiments import (
@@ -24,7 +25,6 @@ from benchmarks.papers.dpr_paper.hosts import BASELINES, HOSTS
 from benchmarks.papers.figures import claims_figure
 from benchmarks.papers.plan import Run, Variant
 from benchmarks.papers.results import Results
-from benchmarks.papers.sources import SOURCES
 from benchmarks.papers.tables import (
     MODULATION,
     NOTHING,

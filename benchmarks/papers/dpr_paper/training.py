@@ -18,13 +18,12 @@ import numpy as np
 import torch
 from torch import nn
 
+from benchmarks.datasets import SOURCES, load
 from benchmarks.papers.costs import count_costs
-from benchmarks.papers.datasets import load
 from benchmarks.papers.dpr_paper.hosts import Shape, build_host, host_width
 from benchmarks.papers.dpr_paper.moe import MoE
 from benchmarks.papers.fitting import fit
 from benchmarks.papers.plan import Record, Run, Setup
-from benchmarks.papers.sources import SOURCES
 from dpr import DPRNet, Forecaster
 from dpr.adapter import attach_dpr
 from dpr.common.seeding import seeded

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+from benchmarks.datasets import GALAXIES
 from benchmarks.papers.pcr_paper.experiments import GALAXY, RIVALS, SMALL_SETS, TIMED, VARIANTS
 from benchmarks.papers.results import Results
-from benchmarks.papers.sources import GALAXIES
 from benchmarks.papers.tables import Cell
 from benchmarks.papers.verdicts import Claim
 

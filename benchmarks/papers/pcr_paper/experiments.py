@@ -11,10 +11,10 @@ The stages of the standard part are done together with the DPR paper's of the sa
 
 from collections.abc import Iterable, Sequence
 
+from benchmarks.datasets import GALAXIES, MANY_CHANNEL_SETS, PCR_SETS
 from benchmarks.papers.pcr_paper.latency import time_window
 from benchmarks.papers.pcr_paper.training import train
 from benchmarks.papers.plan import SEEDS, Experiment, Run, Variant, cross
-from benchmarks.papers.sources import GALAXIES, MANY_CHANNEL_SETS, PCR_SETS
 
 FIRST, OTHERS = SEEDS[:1], SEEDS[1:]
 BACKBONES = {"DLinear": "dlinear", "PatchTST": "patchtst", "ITransformer": "itransformer"}

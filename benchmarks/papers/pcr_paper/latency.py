@@ -6,10 +6,10 @@ import timeit
 import numpy as np
 import torch
 
+from benchmarks.datasets import SOURCES
 from benchmarks.papers.pcr_paper.rivals import build_rival
 from benchmarks.papers.pcr_paper.training import LOOKBACK, sizes
 from benchmarks.papers.plan import Record, Run, Setup
-from benchmarks.papers.sources import SOURCES
 from dpr import PCR
 from dpr.common.seeding import seeded
 from dpr.models import MODELS

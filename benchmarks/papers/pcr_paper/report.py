@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from matplotlib.figure import Figure
 
+from benchmarks.datasets import GALAXIES, SOURCES
 from benchmarks.papers.figures import claims_figure
 from benchmarks.papers.pcr_paper.claims import backbone_claims, galaxy_claims, judged_cells
 from benchmarks.papers.pcr_paper.experiments import GALAXY, LATENCY, PCR, TIMED, VARIANTS
 from benchmarks.papers.pcr_paper.training import LOOKBACK
 from benchmarks.papers.results import Results
-from benchmarks.papers.sources import GALAXIES, SOURCES
 from benchmarks.papers.tables import cells, change, claims_table, group, markdown, mean, spread
 from benchmarks.papers.verdicts import Claim
 from dpr.pcr.galaxy_dataset import exact_errors

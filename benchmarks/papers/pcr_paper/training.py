@@ -17,11 +17,10 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
-from benchmarks.papers.datasets import load
+from benchmarks.datasets import SOURCES, load
 from benchmarks.papers.fitting import errors, fit
 from benchmarks.papers.pcr_paper.rivals import build_rival
 from benchmarks.papers.plan import Record, Run, Setup
-from benchmarks.papers.sources import SOURCES
 from dpr import Forecaster
 from dpr.common.seeding import seeded
 from dpr.forecaster.run_format import is_run

@@ -1,6 +1,6 @@
 """Time each way to call the DPR op, against PyTorch's best compiled form.
 
-python -m benchmarks.calls > benchmarks/results/calls.json
+python -m benchmarks.kernels.calls > benchmarks/results/calls.json
 """
 
 import json

@@ -1,4 +1,4 @@
-"""The time that the adapter adds to a training step, fused and eager: `python -m benchmarks.adapter`.
+"""The time that the adapter adds to a training step, fused and eager: `python -m benchmarks.kernels.adapter`.
 
 A backbone's step is far longer than what the adapter adds, and its noise would hide the difference. But it
 does the same work with or without the adapter. So each host runs once, to show what enters its heads, with
@@ -23,7 +23,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from benchmarks.step import EagerDPR
+from benchmarks.kernels.step import EagerDPR
 from dpr import attach_dpr
 from dpr.bench.cases import Case
 from dpr.hosts.heads import find_heads

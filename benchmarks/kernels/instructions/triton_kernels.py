@@ -12,7 +12,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from benchmarks.instructions import (
+from benchmarks.kernels.instructions import (
     CHANNELS,
     LENGTH,
     MULTIPROCESSORS,

@@ -1,6 +1,6 @@
 """Adapt pretrained forecasters in five ways. Results are added to results/pretrained.jsonl.
 
-    python -m benchmarks.pretrained DATA_DIR CACHE_DIR [--models ttm-r2] [--sets weather] [--methods pcr]
+    python -m benchmarks.pcr.pretrained DATA_DIR CACHE [--models ttm-r2] [--sets weather] [--methods pcr]
 
 A result that the file already has is not measured again, so a run can be stopped and resumed.
 It needs chronos-forecasting, granite-tsfm and peft, and downloads the two models from Hugging Face.
@@ -12,11 +12,11 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.pcr.pretrained import methods
+from benchmarks.pcr.pretrained.backbones import BACKBONES
+from benchmarks.pcr.pretrained.problem import Problem
+from benchmarks.pcr.pretrained.report import METHODS, RESULTS, read_results
 from benchmarks.pcr.tasks import record
-from benchmarks.pretrained import methods
-from benchmarks.pretrained.backbones import BACKBONES
-from benchmarks.pretrained.problem import Problem
-from benchmarks.pretrained.report import METHODS, RESULTS, read_results
 
 # The sets of `benchmarks.pcr` that are long enough for TTM's look-back and horizon.
 SETS = ["ETTm2", "ETTh1", "weather", "traffic", "exchange", "NABCPU", "Sunspots", "VIX", "ETTm1", "los_speed"]

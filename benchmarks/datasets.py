@@ -1,10 +1,19 @@
-"""The papers' data sets: their files, their shapes, and who publishes them."""
+"""The data sets of every benchmark: their files, their shapes, who publishes them, and how to read them."""
 
+import hashlib
 import io
+import os
+import urllib.request
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
+
+from dpr.pcr import galaxy_dataset
+
+_MOST_BYTES = 100 << 20  # ten times the largest download
 
 
 class Source(NamedTuple):
@@ -15,7 +24,6 @@ class Source(NamedTuple):
     origin: str  # where a person gets it
     downloads: Mapping[str, str] = {}  # address: SHA-256; none unless the bytes are fixed and were checked
     convert: Callable[..., bytes] = bytes  # from the downloads to the file
-    header: int = 1  # the line of column names, or 0
     step: str | None = None  # between rows, for a file that has no times
 
     @property
@@ -108,8 +116,13 @@ SOURCES = {
     "Electricity203": Source("many_channel/electricity_1000x203.csv", 1000, 203, (96,),
         "a third party's cut of Electricity, with no publisher"),
     "Traffic20": Source("many_channel/traffic_17544x20.txt", 17544, 20, _LONG,
-        "a third party's cut of Traffic, with no publisher", header=0, step="h"),
+        "a third party's cut of Traffic, with no publisher", step="h"),
     "LosSpeed": Source("many_channel/los_speed_2016x207.csv", 2016, 207, (96,), *_LOS, step="5min"),
+
+    "Airline": Source("wild/airline-passengers.csv", 144, 1, (12,), "Box and Jenkins's series G, by month"),
+    # Each of its four markets has values for 1,680 of these hours.
+    "PowerPrices": Source("wild/nixtla_electricity_short_long.csv", 5040, 4, (24,),
+        "Nixtla's electricity-short.csv, in long format"),
 
     **dict.fromkeys(GALAXIES, Source("galaxy", 12000, 512, (96,), "generated")),
     TOY: Source("ili", 280, 2, (4,), "generated"),  # named so as to get ILI's short look-back
@@ -119,3 +132,74 @@ SOURCES = {
 DPR_SETS = tuple(SOURCES)[:12]
 PCR_SETS = ("ETTh1", "ETTh2", "ETTm1", "ETTm2", "Weather", *tuple(SOURCES)[12:18])
 MANY_CHANNEL_SETS = ("Electricity203", "Traffic20", "LosSpeed")
+
+
+def load(name: str, folder: Path, download: bool = False, seed: int = 0) -> pd.DataFrame:
+    """The rows that the papers use, as they stand, indexed by their times if they have any.
+
+    `seed` picks a realisation of GalaxyTS.
+    """
+    source = SOURCES[name]
+    if name == TOY:
+        return _toy(source)
+    if name in GALAXIES:
+        series = galaxy_dataset.generate(GALAXIES[name], source.channels, source.rows, seed)
+        return pd.DataFrame(series).add_prefix("channel ")
+    frame = read(name, folder, download)
+    if len(frame) < source.rows or frame.shape[1] != source.channels:
+        found = f"{len(frame):,} rows of {frame.shape[1]} channels"
+        raise ValueError(f"{folder / source.file} has {found}. {_wanted(name)}")
+    return frame.iloc[: source.rows]
+
+
+def read(name: str, folder: Path, download: bool = False) -> pd.DataFrame:
+    """The whole file, with nothing cleaned, indexed by its times if it has any."""
+    path = _find(name, folder, download)
+    if path.suffix == ".npz":  # [steps, sensors, measures]; the first measure is the flow
+        with np.load(path) as archive:
+            return pd.DataFrame(archive["data"][:, :, 0]).add_prefix("sensor ")
+    if ".txt" in path.suffixes:
+        return pd.read_csv(path, sep=r"\s+", header=None).add_prefix("sensor ")
+    frame = pd.read_excel(path) if path.suffix == ".xlsx" else pd.read_csv(path)
+    if "unique_id" in frame:  # long format
+        frame = frame.pivot(index="ds", columns="unique_id", values="y").reset_index()
+    if not pd.api.types.is_numeric_dtype(frame.iloc[:, 0]):
+        frame.index = pd.to_datetime(frame.pop(frame.columns[0]))
+    return frame.astype(float)
+
+
+def _find(name: str, folder: Path, download: bool) -> Path:
+    source = SOURCES[name]
+    path = folder / source.file
+    for candidate in (path, path.with_name(f"{path.name}.gz")):
+        if candidate.exists():
+            return candidate
+    if not (download and source.downloads):
+        hint = " --download fetches it." if source.downloads else ""
+        raise FileNotFoundError(f"there is no {path}. {_wanted(name)}{hint}")
+    content = source.convert(*(_download(*pair) for pair in source.downloads.items()))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")  # another worker may be at it too
+    draft.write_bytes(content)
+    return draft.replace(path)
+
+
+def _download(address: str, expected: str) -> bytes:
+    with urllib.request.urlopen(address, timeout=60) as response:
+        content: bytes = response.read(_MOST_BYTES)
+    if (found := hashlib.sha256(content).hexdigest()) != expected:
+        raise ValueError(f"{address} has SHA-256 {found}, but should have {expected}; nothing was kept")
+    return content
+
+
+def _wanted(name: str) -> str:
+    source = SOURCES[name]
+    return f"{name} should have {source.rows:,} rows of {source.channels} channels. Source: {source.origin}."
+
+
+def _toy(source: Source) -> pd.DataFrame:
+    hours = np.arange(source.rows)[:, None]
+    waves = np.sin(hours / np.arange(2, 2 + source.channels))
+    noise = np.random.default_rng(0).normal(0, 0.1, waves.shape)
+    times = pd.date_range("2020-01-01", periods=source.rows, freq="h")
+    return pd.DataFrame(waves + noise, times).add_prefix("wave ")

@@ -1,6 +1,6 @@
 """Time a DPRNet training step against the same network in plain eager PyTorch.
 
-python -m benchmarks.step > benchmarks/results/step.json
+python -m benchmarks.kernels.step > benchmarks/results/step.json
 """
 
 import copy
@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.training import HORIZON, LOOKBACK, windows
+from benchmarks.kernels.training import HORIZON, LOOKBACK, windows
 from dpr import DPR, DPRNet, orthogonal_loss
 from dpr.bench.baselines import conv1d_form
 from dpr.bench.cases import default_device

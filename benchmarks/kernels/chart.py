@@ -1,4 +1,4 @@
-"""`python -m benchmarks.chart` draws the README's chart from the recorded sweep."""
+"""`python -m benchmarks.kernels.chart` draws the README's chart from the recorded sweep."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,7 @@ from matplotlib.ticker import NullLocator
 
 from dpr.plots.canvas import BLUE, GREY, VERMILION, new_figure
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 SWEEP = ROOT / "benchmarks/results/sweep-cpu-epyc-avx2.json"
 
 

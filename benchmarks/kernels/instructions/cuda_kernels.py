@@ -16,7 +16,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from benchmarks.instructions import (
+from benchmarks.kernels.instructions import (
     CHANNELS,
     CONTEXT,
     LENGTH,
@@ -27,7 +27,7 @@ from benchmarks.instructions import (
     WIDTHS,
     sass,
 )
-from benchmarks.instructions.sass import Instruction
+from benchmarks.kernels.instructions.sass import Instruction
 
 # This call needs none of these but those that come with its products and stores. Other calls' ways have more.
 _OPTIONAL = ("LDG", "MUFU")

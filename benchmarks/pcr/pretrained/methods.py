@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from benchmarks.pretrained.problem import BATCH_ROWS, Problem
+from benchmarks.pcr.pretrained.problem import BATCH_ROWS, Problem
 from dpr import PCR, attach_dpr
 
 Result = dict[str, Any]

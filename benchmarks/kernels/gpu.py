@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 BACKENDS = ("triton", "cuda")
 TOTAL_SECONDS = 570
 _KEPT_CHARACTERS = 6000
@@ -50,9 +50,11 @@ def gpu_parts(capability: str, huge: bool = False) -> list[Part]:
     for tool, options in (("memcheck", ["--report-api-errors", "no"]), ("racecheck", [])):
         for backend in BACKENDS:
             sanitizer = ["compute-sanitizer", "--tool", tool, *options, "--error-exitcode", "1"]
-            command = [*sanitizer, *python("benchmarks.exercise", backend)]
+            command = [*sanitizer, *python("benchmarks.kernels.exercise", backend)]
             parts.append(Part(f"{tool} {backend}", 3, command, exact_allocations))
-    parts += [Part(f"training {backend}", 2, python("benchmarks.training", backend)) for backend in BACKENDS]
+    parts += [
+        Part(f"training {backend}", 2, python("benchmarks.kernels.training", backend)) for backend in BACKENDS
+    ]
     half = "bfloat16" if float(capability) >= 8 else "float16"
     for label, dtype in (
         ("half", []),

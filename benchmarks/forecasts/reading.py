@@ -1,6 +1,6 @@
 """Time and peak memory of reading a CSV file, beside `pandas.read_csv` with each of its engines.
 
-    python -m benchmarks.reading FOLDER > benchmarks/results/reading.jsonl
+    python -m benchmarks.forecasts.reading FOLDER > benchmarks/results/reading.jsonl
 
 The files, 2 GB in all, are written to FOLDER unless they are there. pandas is told the separator, the
 marks and the encoding; it checks nothing, and its default engine leaves dates as text.

@@ -1,4 +1,4 @@
-"""Print the tables that docs/pcr.md draws on: `python -m benchmarks.pretrained.report`."""
+"""Print the tables that docs/pcr.md draws on: `python -m benchmarks.pcr.pretrained.report`."""
 
 import json
 import statistics
@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from benchmarks.pretrained.backbones import BACKBONES
+from benchmarks.pcr.pretrained.backbones import BACKBONES
 
-RESULTS = Path(__file__).parents[1] / "results" / "pretrained.jsonl"
+RESULTS = Path(__file__).parents[2] / "results" / "pretrained.jsonl"
 METHODS = {"zero_shot": "Zero-shot", "pcr": "PCR", "dpr": "DPR", "head": "Head", "lora": "LoRA"}
 
 Results = dict[tuple[str, str, str], dict[str, Any]]

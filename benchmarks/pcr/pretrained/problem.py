@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from benchmarks.pcr.pretrained.backbones import BACKBONES, rows_of
 from benchmarks.pcr.tasks import SETS, Task, read_values
-from benchmarks.pretrained.backbones import BACKBONES, rows_of
 
 MOST_CHANNELS = 21
 MOST_ROWS = {"training": 8192, "validation": 2048, "test": 4096}

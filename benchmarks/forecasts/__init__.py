@@ -1,0 +1,1 @@
+"""How accurate the forecasts are, and what the commands cost."""

@@ -1,0 +1,1 @@
+"""How fast the kernels are, and whether they are right on a GPU."""

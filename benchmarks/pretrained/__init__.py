@@ -1,1 +1,0 @@
-"""PCR, DPR, tuning the head and LoRA on pretrained forecasters: `python -m benchmarks.pretrained`."""
