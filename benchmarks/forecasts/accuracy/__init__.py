@@ -1,1 +1,1 @@
-"""The default forecast against statsforecast's AutoETS and AutoTheta. See docs/forecasting.md."""
+"""The forecaster against AutoTheta, AutoETS and zero-shot Chronos-2. See docs/forecasting.md."""
