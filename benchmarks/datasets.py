@@ -24,7 +24,6 @@ class Source(NamedTuple):
     origin: str  # where a person gets it
     downloads: Mapping[str, str] = {}  # address: SHA-256; none unless the bytes are fixed and were checked
     convert: Callable[..., bytes] = bytes  # from the downloads to the file
-    step: str | None = None  # between rows, for a file that has no times
 
     @property
     def size(self) -> int:
@@ -107,17 +106,17 @@ SOURCES = {
 
     "Electricity": Source("electricity.csv", 26304, 321, _LONG, _TSLIB),
     "Traffic": Source("traffic.csv", 17544, 862, _LONG, _TSLIB),
-    "PEMS03": Source("PEMS03.npz", 26208, 358, _LONG, _ASTGNN, step="5min"),
-    "PEMS04": Source("PEMS04.npz", 16992, 307, _LONG, _ASTGNN, step="5min"),
-    "PEMS07": Source("PEMS07.npz", 28224, 883, _LONG, _ASTGNN, step="5min"),
-    "PEMS08": Source("PEMS08.npz", 17856, 170, _LONG, _ASTGNN, step="5min"),
+    "PEMS03": Source("PEMS03.npz", 26208, 358, _LONG, _ASTGNN),
+    "PEMS04": Source("PEMS04.npz", 16992, 307, _LONG, _ASTGNN),
+    "PEMS07": Source("PEMS07.npz", 28224, 883, _LONG, _ASTGNN),
+    "PEMS08": Source("PEMS08.npz", 17856, 170, _LONG, _ASTGNN),
 
     # In neither paper: many channels, at a size that a CPU can train on.
     "Electricity203": Source("many_channel/electricity_1000x203.csv", 1000, 203, (96,),
         "a third party's cut of Electricity, with no publisher"),
     "Traffic20": Source("many_channel/traffic_17544x20.txt", 17544, 20, _LONG,
-        "a third party's cut of Traffic, with no publisher", step="h"),
-    "LosSpeed": Source("many_channel/los_speed_2016x207.csv", 2016, 207, (96,), *_LOS, step="5min"),
+        "a third party's cut of Traffic, with no publisher"),
+    "LosSpeed": Source("many_channel/los_speed_2016x207.csv", 2016, 207, (96,), *_LOS),
 
     "Airline": Source("wild/airline-passengers.csv", 144, 1, (12,), "Box and Jenkins's series G, by month"),
     # Each of its four markets has values for 1,680 of these hours.

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 from matplotlib.figure import Figure
 
+from benchmarks.papers.dpr_paper import claims as dpr_claims
 from benchmarks.papers.dpr_paper import experiments as dpr_experiments
 from benchmarks.papers.dpr_paper import report as dpr_report
-from benchmarks.papers.dpr_paper.claims import CLAIMS
+from benchmarks.papers.pcr_paper import claims as pcr_claims
 from benchmarks.papers.pcr_paper import experiments as pcr_experiments
 from benchmarks.papers.pcr_paper import report as pcr_report
 from benchmarks.papers.results import Results
@@ -16,8 +17,8 @@ EXPERIMENTS = {each.name: each for each in (*pcr_experiments.EXPERIMENTS, *dpr_e
 
 # The generated parts of docs/papers.md.
 VERDICTS: dict[str, Callable[[Results], str]] = {
-    "dpr-verdicts": lambda results: verdicts_table(results, CLAIMS),
-    "pcr-verdicts": lambda results: verdicts_table(results, pcr_report.claims(results)),
+    "dpr-verdicts": lambda results: verdicts_table(results, dpr_claims.CLAIMS),
+    "pcr-verdicts": lambda results: verdicts_table(results, pcr_claims.CLAIMS),
 }
 # The generated parts of the README beside the raw results, and its pictures.
 BLOCKS: dict[str, Callable[[Results], str]] = {

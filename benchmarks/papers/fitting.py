@@ -23,13 +23,11 @@ def fit(forecaster: Forecaster, frame: pd.DataFrame, run: Run, setup: Setup) -> 
     seconds = None if resumed else round(time.process_time() - started, 1)
     checkpoint.unlink(missing_ok=True)
 
-    metrics, channels = forecaster.metrics, len(forecaster.columns)
-    windows = len(forecaster.prepare(frame).training)
+    metrics = forecaster.metrics
     return errors(metrics) | {
-        "parameters": sum(p.numel() for p in forecaster.network.parameters() if p.requires_grad),
+        "parameters": metrics["parameters"],
         "epochs": len(metrics["epochs"]),
         "best_epoch": metrics["best_epoch"],
-        "steps": len(metrics["epochs"]) * forecaster.recipe.schedule(windows, channels).steps_per_epoch,
         "cpu_seconds": seconds,
     }
 

@@ -89,7 +89,13 @@ def claims_table(results: Results, claims: Sequence[Claim]) -> str:
 
 def verdicts_table(results: Results, claims: Sequence[Claim]) -> str:
     """Only the claims that clearly hold, or clearly do not."""
-    return claims_table(results, [claim for claim in claims if judge(claim, results).decided])
+    findings = [(claim, judge(claim, results)) for claim in claims]
+    rows = [
+        [claim.text, percent(claim.paper), percent(found.ratio), found.verdict]
+        for claim, found in findings
+        if found.decided
+    ]
+    return markdown(["Claim", "Paper", "Ours", "Verdict"], rows)
 
 
 def experiments_table(experiments: Iterable[Experiment]) -> str:

@@ -1,4 +1,4 @@
-"""The one rule by which a paper's claim is judged. docs/papers.md states it."""
+"""The one rule by which a paper's claim is judged. benchmarks/results/papers/README.md states it."""
 
 import math
 from collections.abc import Sequence

@@ -10,11 +10,12 @@ from torch import nn
 
 from benchmarks.datasets import TOY
 from benchmarks.papers.catalogue import EXPERIMENTS
-from benchmarks.papers.costs import count_costs
+from benchmarks.papers.dpr_paper import claims as dpr_claims
 from benchmarks.papers.dpr_paper import experiments, training
-from benchmarks.papers.dpr_paper.claims import CLAIMS
+from benchmarks.papers.dpr_paper.costs import count_costs
 from benchmarks.papers.dpr_paper.hosts import BASELINES, HOSTS, TSLIB, Shape, build_host
 from benchmarks.papers.dpr_paper.moe import BALANCE_WEIGHT, MoE
+from benchmarks.papers.pcr_paper import claims as pcr_claims
 from benchmarks.papers.plan import Run, Setup, Variant, queue
 from benchmarks.papers.results import Results
 from benchmarks.papers.worker import work
@@ -49,9 +50,9 @@ def test_every_experiment_at_toy_size(model, tmp_path):
     for run, record in results.items():
         if runs[run].perform is training.train:
             assert min(record[name] for name in ("validation_mse", "test_mae", "macs", "parameters")) > 0
-            assert (record["epochs"], record["steps"]) == (1, 3)
+            assert record["epochs"] == 1
             assert bool(record["modulation"]) == (run.options.get("dpr") is not False)
-        elif runs[run].name in ("speed", "latency"):
+        elif runs[run].name == "speed":
             assert any(name.endswith("_ms") for name in record)
         else:
             assert min(record[name] for name in ("validation_mse", "test_mae", "parameters")) > 0
@@ -59,7 +60,8 @@ def test_every_experiment_at_toy_size(model, tmp_path):
 
 def test_every_claim_is_settled_by_the_standard_part():
     standard = queue(list(EXPERIMENTS.values()))
-    runs = [run for claim in CLAIMS for pair in claim.pairs for run in pair if isinstance(run, Run)]
+    claims = [*dpr_claims.CLAIMS, *pcr_claims.CLAIMS]
+    runs = [run for claim in claims for pair in claim.pairs for run in pair if isinstance(run, Run)]
     assert all(Variant(run.model, run.options).on(run.data, run.horizon, 2) in standard for run in runs)
 
 

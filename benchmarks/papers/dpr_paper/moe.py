@@ -1,12 +1,24 @@
 """The paper's baseline: a sparse mixture of experts with noisy top-k gating (Shazeer et al., 2017)."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.papers.auxiliary import with_loss
-
 BALANCE_WEIGHT = 0.01  # Switch Transformer's (Fedus et al., 2022), as is the form of that loss
+
+
+class _AddLoss(torch.autograd.Function):
+    """Return x, and backpropagate `loss` too. `Forecaster` computes its own loss from the forecast alone."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, loss: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        return gradient, gradient.new_ones(())
 
 
 class MoE(nn.Module):
@@ -38,4 +50,4 @@ class MoE(nn.Module):
         if not self.training:
             return y
         imbalance = len(self.experts) * (loads / len(rows) * logits.softmax(-1).mean(0)).sum()
-        return with_loss(y, BALANCE_WEIGHT * imbalance)
+        return _AddLoss.apply(y, BALANCE_WEIGHT * imbalance)

@@ -165,10 +165,10 @@ def _fused(results: Results) -> str:
     for seed, (ours, theirs) in _curves(results).items():
         fused, reference = (results[variant.on("ILI", seed=seed)] for variant in CURVES.values())
         gaps = abs(ours / theirs - 1)
-        both = [("backend", ""), ("steps", ","), ("test_mse", ".4f")]
+        both = [("backend", ""), ("epochs", ""), ("test_mse", ".4f")]
         figures = [f"{fused[name]:{form}} / {reference[name]:{form}}" for name, form in both]
         rows.append([seed, *figures, f"{gaps[:10].max():.1e}", f"{gaps.max():.1e}"])
-    return markdown(["Seed", "Back ends", "Steps", "Test MSE", "Largest gap in 10 epochs", "in all"], rows)
+    return markdown(["Seed", "Back ends", "Epochs", "Test MSE", "Largest gap in 10 epochs", "in all"], rows)
 
 
 def _curves_figure(results: Results) -> Figure:

@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from benchmarks.datasets import SOURCES, load
-from benchmarks.papers.costs import count_costs
+from benchmarks.papers.dpr_paper.costs import count_costs
 from benchmarks.papers.dpr_paper.hosts import Shape, build_host, host_width
 from benchmarks.papers.dpr_paper.moe import MoE
 from benchmarks.papers.fitting import fit
@@ -46,7 +46,6 @@ def train(run: Run, setup: Setup) -> Record:
     record |= {
         "modulation": metrics["mean_modulation"],
         "backend": metrics["backend"],
-        "parameters": metrics["parameters"],
         "macs": count_costs(forecaster.network, window).macs,
     }
     if run.options.get("curve"):
