@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "cpu/features.h"
 #include "cpu/kernels.h"
 #include "dpr/binding.h"
 #include "ridge/binding.h"
@@ -73,6 +74,7 @@ PYBIND11_MODULE(_cpu, m) {
 #else
   m.attr("has_openmp") = false;
 #endif
+  m.attr("bf16_is_faster") = bf16_is_faster();
   m.def("instruction_sets", [] {
     py::list names;
     for (const auto& choice : runnable()) names.append(choice.first);

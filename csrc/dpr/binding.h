@@ -29,12 +29,16 @@ inline Shape shape(const py::tuple& t) {
   s.dtype = DType(integer(t, 7));
   s.top_k = narrow(integer(t, 8));
   s.history = integer(t, 9);
+  if (t.size() > 10) s.boundaries = integer(t, 10);
+  if (t.size() > 11) s.bf16_products = integer(t, 11);
   return s;
 }
 
 inline Strided strided(const py::tuple& t) {
   return {pointer(integer(t, 0)), integer(t, 1), integer(t, 2), integer(t, 3)};
 }
+
+inline Offsets offsets(const py::tuple& t) { return {pointer(integer(t, 0)), integer(t, 1) != 0}; }
 
 inline Params params(const py::list& words, int branches) {
   size_t at = 0;
@@ -50,7 +54,7 @@ inline Params params(const py::list& words, int branches) {
   return p;
 }
 
-// (shape, params, x, mask, y, routing, preact)
+// (shape, params, x, mask, y, routing, preact[, cu_seqlens])
 inline Forward forward(const py::tuple& t) {
   const Shape s = shape(t[0]);
   return {s,
@@ -59,10 +63,11 @@ inline Forward forward(const py::tuple& t) {
           pointer(integer(t, 4)),
           pointer<float>(integer(t, 5)),
           pointer<float>(integer(t, 6)),
-          pointer<uint8_t>(integer(t, 3))};
+          pointer<uint8_t>(integer(t, 3)),
+          s.boundaries ? offsets(t[7]) : Offsets{}};
 }
 
-// (shape, params, x, mask, preact, dy, drouting, dx, grads)
+// (shape, params, x, mask, preact, dy, drouting, dx, grads[, cu_seqlens])
 inline Backward backward(const py::tuple& t) {
   const Shape s = shape(t[0]);
   return {s,
@@ -73,7 +78,8 @@ inline Backward backward(const py::tuple& t) {
           pointer<float>(integer(t, 6)),
           pointer(integer(t, 7)),
           params(t[8], s.branches),
-          pointer<uint8_t>(integer(t, 3))};
+          pointer<uint8_t>(integer(t, 3)),
+          s.boundaries ? offsets(t[9]) : Offsets{}};
 }
 
 }  // namespace dpr::binding

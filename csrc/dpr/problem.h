@@ -25,6 +25,9 @@ struct Shape {
   DType dtype;      // of x, y, dy and dx
   int top_k;        // how many patterns a token keeps; 0 for all
   int64_t history;  // rows of x before each sequence's L, which only the convolutions read; causal forward
+  // Only the CPU kernels read these two.
+  int64_t boundaries;  // how many entries cu_seqlens has; 0 unless the one row of x holds packed sequences
+  bool bf16_products;  // whether the projection's products may round their operands to bf16
 
   DPR_INLINE int64_t tokens() const { return sequences * length; }
   // How many earlier positions a branch sees. Even widths lean right, as "same" padding does.
@@ -35,6 +38,12 @@ struct Shape {
 struct Strided {
   const void* data;
   int64_t sequence, position, channel;
+};
+
+// Contiguous int32 or int64 values.
+struct Offsets {
+  const void* data;
+  bool is_int64;
 };
 
 // The parameters, or their gradients.
@@ -56,6 +65,7 @@ struct Forward {
   float* routing;       // or null
   float* preact;        // or null
   const uint8_t* mask;  // [N, history + L], 0 for padding; or null
+  Offsets cu_seqlens;   // [boundaries]; the kernel checks its values
 };
 
 struct Backward {
@@ -68,6 +78,7 @@ struct Backward {
   void* dx;               // or null
   Params grads;
   const uint8_t* mask;  // as in Forward
+  Offsets cu_seqlens;   // likewise
 };
 
 }  // namespace dpr

@@ -12,9 +12,9 @@
 
 #include "cpu/dots.h"
 #include "dpr/cpu/folding.h"
+#include "dpr/cpu/gradient_sums.h"
 #include "dpr/cpu/input.h"
 #include "dpr/cpu/routing.h"
-#include "dpr/cpu/gradient_sums.h"
 
 namespace dpr::DPR_ISA {
 
@@ -309,15 +309,20 @@ struct BackwardSpace {
   PerPart<Weights> weights;
   PerPart<BackwardWorker> workers;
   PerPart<Sums> sums;
+  Index* starts;  // of packed sequences
 
   BackwardSpace(const Plan& plan, Arena& arena)
-      : weights(plan, arena, plan.shares_weights()), workers(plan, arena), sums(plan, arena) {}
+      : weights(plan, arena, plan.shares_weights()),
+        workers(plan, arena),
+        sums(plan, arena),
+        starts(arena.take<Index>(plan.boundaries)) {}
 };
 
 inline void backward(const Backward& call, int threads, float* workspace) {
-  const Plan plan(call.shape, Pass::backward, threads);
+  Plan plan(call.shape, Pass::backward, threads);
   Arena arena(workspace);
   const BackwardSpace space(plan, arena);
+  if (plan.boundaries) plan.layout.unpack(plan, call.cu_seqlens, space.starts);
   advise_huge_pages(token_span(plan, call.dx, {0, plan.tokens()}));
   auto pack = [&](int part) {
     space.weights[part].fill(plan, call.params, part);

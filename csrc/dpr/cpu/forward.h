@@ -155,15 +155,19 @@ class ForwardWorker {
 struct ForwardSpace {
   PerPart<Weights> weights;
   PerPart<ForwardWorker> workers;
+  Index* starts;  // of packed sequences
 
   ForwardSpace(const Plan& plan, Arena& arena)
-      : weights(plan, arena, plan.shares_weights()), workers(plan, arena) {}
+      : weights(plan, arena, plan.shares_weights()),
+        workers(plan, arena),
+        starts(arena.take<Index>(plan.boundaries)) {}
 };
 
 inline void forward(const Forward& call, int threads, float* workspace) {
-  const Plan plan(call.shape, Pass::forward, threads);
+  Plan plan(call.shape, Pass::forward, threads);
   Arena arena(workspace);
   const ForwardSpace space(plan, arena);
+  if (plan.boundaries) plan.layout.unpack(plan, call.cu_seqlens, space.starts);
   advise_huge_pages(token_span(plan, call.y, {0, plan.tokens()}));
   advise_huge_pages(preact_span(plan, call.preact, {0, plan.tokens()}));
   auto pack = [&](int part) { space.weights[part].fill(plan, call.params, part); };

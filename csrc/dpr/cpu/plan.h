@@ -7,7 +7,7 @@
 
 #include "cpu/gemm.h"
 #include "cpu/parallel.h"
-#include "dpr/problem.h"
+#include "dpr/cpu/sequences.h"
 
 namespace dpr::DPR_ISA {
 
@@ -30,6 +30,8 @@ constexpr Index kPrivateWeights = 1 << 16;
 // Up to this many tokens, a larger projection is sliced. Packing costs the backward pass more, as it brings
 // with it a copy of the gradient for each part.
 constexpr Index kSlicedForward = 48, kSlicedBackward = 384;
+// Packed sequences may be of any length, so a tile ends early once its gaps take this many slots.
+constexpr Index kGapSlots = 2048;
 
 enum class Pass { forward, backward };
 
@@ -42,6 +44,7 @@ struct Branch {
 
 struct Plan : Shape {
   Pass pass;
+  Sequences layout;
   Branch branch[kMaxBranches];
   Index reach = 0;  // the furthest that any branch looks, either way
   Index halo;       // the same among a sequence's tokens, without its history
@@ -49,7 +52,7 @@ struct Plan : Shape {
   int parts;
   bool sliced;
 
-  Plan(const Shape& shape, Pass which, int threads) : Shape(shape), pass(which) {
+  Plan(const Shape& shape, Pass which, int threads) : Shape(shape), pass(which), layout(shape) {
     for (int i = 0; i < branches; ++i) {
       const Index before = min_of<Index>(left(i), history + length - 1);
       const Index after = min_of<Index>(width[i] - 1 - left(i), length - 1);
@@ -59,7 +62,8 @@ struct Plan : Shape {
     halo = min_of(reach, length - 1);
     parts = parts_by_tokens(threads);
     const bool few_tokens = tokens() <= (is_forward() ? kSlicedForward : kSlicedBackward);
-    sliced = shares_weights() && few_tokens && blocks() >= parts;  // unless that would idle more threads
+    const bool fits_one_tile = few_tokens && min_of(boundaries - 1, tokens()) <= most_packed();
+    sliced = shares_weights() && fits_one_tile && blocks() >= parts;  // unless that would idle more threads
     if (sliced) parts = int(min_of<Index>(threads, blocks()));
     tile_tokens = sliced ? tokens() : even_tile();
   }
@@ -86,10 +90,17 @@ struct Plan : Shape {
   }
   Index band_width() const { return min_of<Index>(band(), channels); }
   Index max_seen() const { return tile_tokens + 2 * halo; }
-  // A gap before the first sequence, and one after each: the whole ones, and a piece at either end.
-  Index max_slots() const { return max_seen() + (max_seen() / length + 3) * reach; }
+  // How many sequences a tile may touch: the whole ones, and a piece at either end.
+  Index tile_sequences() const {
+    if (!boundaries) return max_seen() / length + 2;
+    return min_of(boundaries - 1, min_of(tile_tokens, most_packed()));
+  }
+  // A gap before the first sequence, and one after each.
+  Index max_slots() const { return max_seen() + (tile_sequences() + 1) * reach; }
 
  private:
+  Index most_packed() const { return ceil_div(kGapSlots, max_of<Index>(reach, 1)); }
+
   int parts_by_tokens(int threads) const {
     const Index work = tokens() * channels * (Index{branches} * context + patterns);
     // Backward, each part has its own copy of the projection's gradient, which its tokens must pay for.

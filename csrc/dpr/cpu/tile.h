@@ -9,7 +9,8 @@ namespace dpr::DPR_ISA {
 
 // Consecutive tokens of one sequence.
 struct Run {
-  Index sequence, position, count;
+  Index sequence, position;  // of the first, as x is indexed: packed sequences all lie in its one row
+  Index count;
   Index row;   // of the first, among the tokens seen
   Index slot;  // of the first
 };
@@ -20,27 +21,33 @@ class Tile {
   Range seen;  // those and their halo
 
   // The next tile of `remaining`. It ends with a sequence where it can, and so needs no halo.
-  Tile(const Plan& plan, Range remaining) : length_(plan.length), reach_(plan.reach) {
-    own = {remaining.begin, min_of(remaining.end, remaining.begin + plan.tile_tokens)};
-    const Index overhang = own.end % length_;
-    if (reach_ && own.end < remaining.end && 2 * overhang < own.size()) own.end -= overhang;
-    seen = {own.begin - min_of(reach_, own.begin % length_),
-            own.end + min_of(reach_, length_ - 1 - (own.end - 1) % length_)};
-    first_sequence_ = own.begin / length_;
+  Tile(const Plan& plan, Range remaining)
+      : layout_(plan.layout), length_(plan.length), reach_(plan.reach), first_(layout_.of(remaining.begin)) {
+    const Index limit = min_of(remaining.end, layout_.start(first_ + plan.tile_sequences()));
+    own = {remaining.begin, min_of(limit, remaining.begin + plan.tile_tokens)};
+    if (reach_ && own.end < limit) {
+      const Index overhang = own.end - layout_.start(layout_.of(own.end));
+      if (2 * overhang < own.size()) own.end -= overhang;
+    }
+    last_ = layout_.of(own.end - 1);
+    seen = {max_of(own.begin - reach_, layout_.start(first_)),
+            min_of(own.end + reach_, layout_.start(last_ + 1))};
   }
 
   Index first_own_row() const { return own.begin - seen.begin; }
 
-  Index slots() const { return seen.size() + ((seen.end - 1) / length_ - first_sequence_ + 2) * reach_; }
+  Index slots() const { return seen.size() + (last_ - first_ + 2) * reach_; }
 
   // Over the tokens seen. A gap lies before each run, and after the last.
   template <class Body>
   DPR_INLINE void for_each_run(Body body) const {
-    Run run{first_sequence_, seen.begin - first_sequence_ * length_, 0, 0, reach_};
-    while (run.row < seen.size()) {
-      run.count = min_of(length_ - run.position, seen.size() - run.row);
-      body(run);
-      run = {run.sequence + 1, 0, 0, run.row + run.count, run.slot + run.count + reach_};
+    Index token = seen.begin, slot = reach_;
+    for (Index s = first_; s <= last_; ++s) {
+      const Index count = min_of(seen.end, layout_.start(s + 1)) - token;
+      const Index sequence = layout_.are_packed() ? 0 : s;
+      body(Run{sequence, token - sequence * length_, count, token - seen.begin, slot});
+      token += count;
+      slot += count + reach_;
     }
   }
 
@@ -57,11 +64,14 @@ class Tile {
   }
 
   bool has_gaps_of(const Tile& other) const {
+    if (layout_.are_packed()) return false;
     return seen.size() == other.seen.size() && (seen.begin - other.seen.begin) % length_ == 0;
   }
 
  private:
-  Index length_, reach_, first_sequence_;
+  Sequences layout_;
+  Index length_, reach_;
+  Index first_, last_;  // the sequences that it touches
 };
 
 // Calls body(tile, whether its gaps lie elsewhere than the last tile's) for each tile of a part.
