@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
     with lock as writer:
         with processes(choose_device(args.device)) as device:
             forecaster = Forecaster(args.horizon, args.lookback, args.model, device=device, **_settings(args))
-            table = as_table(args.file, options=read_options(args), as_they_stand=args.protocol is not None)
+            table = as_table(args.file, options=read_options(args), as_benchmark=args.protocol is not None)
             resume = writer is not None and writer.resuming
             if writer and args.resume:
                 note(

@@ -5,7 +5,7 @@ import csv
 from dataclasses import fields
 from typing import Any
 
-from dpr.tables.read_options import DATE_ORDERS, ReadOptions
+from dpr.tables.read_options import ABSENT, AGGREGATES, DATE_ORDERS, ReadOptions
 
 
 def _percentages(text: str) -> list[float]:
@@ -31,6 +31,8 @@ def add_read_flags(parser: argparse.ArgumentParser) -> None:
     add("--id", "A,B", "the columns that name the series of a long table, or none", **several)
     add("--missing", "X,Y", "what stands for a missing value, such as -200, or none", **several)
     add("--step", "STEP", "the time step, such as 15min, 1h, 1D, B, 1W or 3M; rows takes each row as one")
+    add("--aggregate", "HOW", "how to merge the rows of one step: sum or mean", choices=AGGREGATES)
+    add("--absent", "MEANING", "what a step without a row means: zero or missing", choices=ABSENT)
     add("--timezone", "ZONE", "the zone of the times, such as Europe/Paris")
     add("--date-order", "ORDER", "how to read 01/02/03: dmy, mdy or ymd", choices=DATE_ORDERS)
     add("--decimal", "MARK", "the decimal mark: . or ,")

@@ -29,6 +29,7 @@ from dpr.forecaster.networks import Blueprint, choose_device, shapes_checked
 from dpr.forecaster.run_writer import lock_run_folder
 from dpr.forecaster.seen_rows import check_unseen
 from dpr.models import FIT_OPTIONS, MODELS
+from dpr.tables.notes import Kind, Note
 from dpr.tables.read_options import ReadOptions
 from dpr.tables.splits import PROTOCOLS, Split, split_rows
 from dpr.tables.table import ArrowTable, Table, as_table
@@ -303,7 +304,7 @@ class Forecaster:
         # Otherwise it is read again by name: a column may be there, but look like text or row numbers.
         table = self._as_table(table if set(found) == set(names) else data, names, options)
         table = table if mixed and table.names else _having(table, names)
-        return replace(table, notes=(*table.notes, *notes))
+        return replace(table, notes=(*table.notes, *(Note(Kind.LEFT_OUT, each[:-1]) for each in notes)))
 
     def prepare(self, data: Data, **reading: Any) -> Dataset:
         """Cut `data` into training, validation and test windows, with this model's columns and scaling."""
@@ -369,7 +370,7 @@ class Forecaster:
         return self._state
 
     def _as_table(self, data: Data, names: Sequence[str] | None, options: ReadOptions) -> Table:
-        table = as_table(data, names, options=options, as_they_stand=self.protocol is not None)
+        table = as_table(data, names, options=options, as_benchmark=self.protocol is not None)
         return table.from_first_value() if self._members else table
 
     def _build(self, lookback: int, channels: int) -> nn.Module:
@@ -386,7 +387,7 @@ class Forecaster:
     def _warned(self, table: Table, data: Data) -> Table:
         """Warn of what reading did to `data` and not to `fit`'s table, such as averaging hours into days."""
         known = {_without_advice(remark) for remark in self.metrics["data"]["notes"]}
-        for remark in () if isinstance(data, Table) else table.notes:
+        for remark in () if isinstance(data, Table) else map(str, table.notes):
             if _without_advice(remark) not in known and not remark.startswith("Read "):
                 warnings.warn(remark, stacklevel=3)
         return table

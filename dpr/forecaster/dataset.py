@@ -165,7 +165,7 @@ def _describe(
     table: Table, values: np.ndarray, channels: Channels, split: Split, lookback: int, mixture: bool
 ) -> dict[str, Any]:
     missing = np.isnan(values)
-    gaps, notes = missing.sum(0), list(table.notes)
+    gaps, notes = missing.sum(0), list(map(str, table.notes))
     cells = np.full(len(gaps), len(values))
     if table.times is None and gaps.any():  # what pads a long table's shorter series is not missing
         cells = np.array([len(table.series(name)) for name in channels.names])

@@ -87,7 +87,7 @@ def examine(data: Data, protocol: str | None, window: int | None, options: ReadO
     if window is not None:
         check_counts(2, window=window)
     file = str(data) if isinstance(data, str | Path) else None
-    table = as_table(data, options=options, as_they_stand=protocol is not None)
+    table = as_table(data, options=options, as_benchmark=protocol is not None)
     # Of a file without end, a protocol takes only the rows of a benchmark with fixed borders.
     last_row = split_rows(2**40, 1, 1, protocol, file).test.stop
     values, names = table.values[:last_row], table.names
@@ -124,7 +124,10 @@ def examine(data: Data, protocol: str | None, window: int | None, options: ReadO
         "rows": len(values),
         "channels": len(measured),
         "window": window,
-        "notes": [*table.notes, *(f"{why}: {listed(which)}" for why, which in left_out.items() if which)],
+        "notes": [
+            *map(str, table.notes),
+            *(f"{why}: {listed(which)}" for why, which in left_out.items() if which),
+        ],
     }
     typical = (figures["vov"] - means["vov"]).abs().idxmin()
     return Diagnosis(summary, *_with_deviation(table.series(str(typical)).iloc[:last_row], window))

@@ -9,6 +9,8 @@ from dpr.common.checks import check_choice, check_counts
 from dpr.common.messages import argument, listed
 
 DATE_ORDERS = ("dmy", "mdy", "ymd")
+ABSENT = ("zero", "missing")
+AGGREGATES = ("sum", "mean")
 MAX_CELLS = 250_000_000  # 2 GB in float64, and 16 times the Traffic benchmark
 _SEPARATORS: dict[str | None, str] = {"tab": "\t", "\\t": "\t", "space": " "}
 
@@ -32,6 +34,8 @@ class ReadOptions:
     encoding: str | None = None
     sheet: str | None = None
     header: int | None = None  # the line of column names, counted from 1; 0 if there is none
+    absent: str | None = None  # what a step without a row means
+    aggregate: str | None = None  # how the rows of one step are merged
 
     def __post_init__(self) -> None:
         for name in ("time", "columns", "id", "missing"):
@@ -44,6 +48,8 @@ class ReadOptions:
         object.__setattr__(self, "separator", _SEPARATORS.get(self.separator, self.separator))
         check_choice((None, *DATE_ORDERS), date_order=self.date_order)
         check_choice((None, ".", ","), decimal=self.decimal)
+        check_choice((None, *ABSENT), absent=self.absent)
+        check_choice((None, *AGGREGATES), aggregate=self.aggregate)
         check_counts(0, header=0 if self.header is None else self.header)
         if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):
             raise ValueError(

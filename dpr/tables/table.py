@@ -1,5 +1,6 @@
 """A file or a DataFrame, taken apart into times and numbers; and a forecast, put back in its form."""
 
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -13,6 +14,7 @@ import pandas as pd
 from dpr.common.messages import counted, listed
 from dpr.tables.dates import in_zone
 from dpr.tables.files import from_arrow, read_file
+from dpr.tables.notes import Kind, Note, Notes, warn_of_changes
 from dpr.tables.numbers import is_marker, is_number, to_numbers
 from dpr.tables.read_options import ReadOptions, check_cells, require_columns
 from dpr.tables.sentinels import clear_sentinels
@@ -50,9 +52,9 @@ class Table:
     columns: pd.Index
     step: str | None  # in words, such as "1 hour"
     season: int | None  # the steps in the calendar's cycle
-    notes: tuple[str, ...]  # what was left out, sorted, inserted or merged
+    notes: Notes  # what was left out, sorted, inserted or merged
     options: ReadOptions  # those given, and those settled that hold for later files of the same data
-    _timed: bool
+    timed: bool
     _axes: list[Axis]  # one a series
     _series: np.ndarray  # for each channel, its series
     _long: _Long | None
@@ -66,7 +68,7 @@ class Table:
         """None without times, and where a long table's series cover different ones."""
         first, *others = (self._axes[series] for series in np.unique(self._series))
         shared = all(np.array_equal(first.stamps, axis.stamps) for axis in others)
-        return first.times if self._timed and shared and len(first.stamps) == len(self.values) else None
+        return first.times if self.timed and shared and len(first.stamps) == len(self.values) else None
 
     def series(self, name: str) -> pd.Series:
         """One channel, on its own times."""
@@ -76,6 +78,14 @@ class Table:
     def future(self, name: str, steps: int, back: int = 0) -> pd.Index:
         """The times of the `steps` rows after a channel's last, or from so many rows further `back`."""
         return self._axis(name).future(steps, back)
+
+    def local_times(self, name: str, steps: int = 0) -> pd.DatetimeIndex | None:
+        """What local clocks show at a channel's rows, and at `steps` more. None without a time zone."""
+        times = self._axis(name).times
+        if not isinstance(times, pd.DatetimeIndex) or times.tz is None:
+            return None
+        whole = times.append(self.future(name, steps)) if steps else times
+        return pd.DatetimeIndex(whole).tz_localize(None)
 
     def forecast_frame(
         self, values: np.ndarray, extras: Mapping[str, Any] = {}, back: int = 0
@@ -153,17 +163,18 @@ def read_table(path: str | Path, **options: Any) -> pd.DataFrame:
     frame = table._frame(table.values[..., None], [], {s: table._axes[s].times for s in set(table._series)})
     # What the frame cannot show, and what a run needs for more files like this one.
     kept = replace(table.options, columns=None, step=given.step if given.step == "rows" else None)
-    frame = frame if table._timed else frame.reset_index(drop=True)
-    frame.attrs = {"notes": list(table.notes), "read_options": asdict(kept)}
+    frame = frame if table.timed else frame.reset_index(drop=True)
+    frame.attrs = {"notes": list(map(str, table.notes)), "read_options": asdict(kept)}
+    warn_of_changes(table.notes)
     return frame
 
 
 def as_table(
-    data: Data | Table, names: _Names = None, *, options: ReadOptions = _DETECT, as_they_stand: bool = False
+    data: Data | Table, names: _Names = None, *, options: ReadOptions = _DETECT, as_benchmark: bool = False
 ) -> Table:
     """Take those of `names` that are there, in that order, or else every column of numbers but the time.
 
-    `as_they_stand` is for benchmarks: each row is one step, and only `options` make a number missing.
+    `as_benchmark` is for benchmarks: each row is one step, and only `options` make a number missing.
     """
     if isinstance(data, Table):
         return data if names is None else data._select(names)
@@ -184,7 +195,7 @@ def as_table(
     if frame.empty:
         raise ValueError("the data has no rows" if len(frame) == 0 else "the data has no columns")
     check_cells(*frame.shape)
-    table = _tabulate(flatten_frame(frame, found, notes), names, options, found, as_they_stand, notes)
+    table = _tabulate(flatten_frame(frame, found, notes), names, options, found, as_benchmark, notes)
     if names is not None:
         table = table._select(names)
     elif (empty := np.isnan(table.values).all(axis=0)).any():
@@ -192,7 +203,22 @@ def as_table(
             raise ValueError(_NO_NUMBERS)
         notes.append(f"Left out {listed(table.columns[empty].tolist())}, with no values.")
         table = table._select(list(compress(table.names, ~empty)))
-    return replace(table, notes=tuple(notes))
+    return replace(table, notes=tuple(map(_typed, notes)))
+
+
+def _typed(text: str) -> Note:
+    fact, _, option = text.removesuffix(".").partition("; see ")
+    kinds = {
+        "Took half|Took .* for a missing": Kind.REPLACED,
+        "Left out .*(no time|far from|outside the|between two)": Kind.DROPPED,
+        "Averaged": Kind.MERGED,
+        "Moved|Closed": Kind.MOVED,
+        "Inserted": Kind.INSERTED,
+        "Sorted": Kind.SORTED,
+        "Left out": Kind.LEFT_OUT,
+    }
+    kind = next((kind for start, kind in kinds.items() if re.match(start, fact)), Kind.LAYOUT)
+    return Note(kind, fact, option and f"see {option}")
 
 
 def _frame_options(frame: pd.DataFrame, given: ReadOptions) -> tuple[ReadOptions, ReadOptions]:
@@ -260,7 +286,7 @@ def _tabulate(
         season=step.season if step and regular else None,
         notes=(),
         options=kept,
-        _timed=times is not None,
+        timed=times is not None,
         _axes=axes,
         _series=channels // len(columns),
         _long=_Long(keys.rename(columns=labels), header, channels % len(columns)) if ids else None,

@@ -44,6 +44,6 @@ def test_python_does_not_warn_of_what_the_command_noted_at_the_fit(waves):
     assert main(["fit", "data.csv", *FIT]) == 0
     loaded = Forecaster.load("run")
     assert any("see --header 1" in note for note in loaded.metrics["data"]["notes"])
-    assert any("see header=1" in note for note in loaded.read("data.csv").notes)
+    assert any("see header=1" in str(note) for note in loaded.read("data.csv").notes)
     with warnings.catch_warnings(action="error"):
         loaded.predict("data.csv")

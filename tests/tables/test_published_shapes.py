@@ -131,14 +131,14 @@ TOTALS = "2008,50.5,60.5\n2009,51.5,61.5\n2010,52.5,62.5\n"
 )
 def test_another_table_in_the_file_is_left_out(read, content):
     assert_read(table := read(content), ["b", "a"], "2011-01")
-    assert any("tables" in note or "below" in note for note in table.notes)
+    assert any("tables" in note or "below" in note for note in map(str, table.notes))
 
 
 def test_the_note_leads_to_the_other_table_however_far_down(read):
     days = pd.date_range("2008-01-01", "2010-12-31")
     content = ",b,a\n" + "".join(f"{day:%Y%m%d},1.5,2.5\n" for day in days) + "\nYears\n,b,a\n" + TOTALS
     assert_read(table := read(content), ["b", "a"], "2011-01-01", [2.5] * len(days))
-    assert "header=1100." in table.notes[0]
+    assert "header=1100." in str(table.notes[0])
     assert_read(read(content, header=1100), ["b", "a"], 2011, [60.5, 61.5, 62.5])
 
 
@@ -201,7 +201,7 @@ def test_a_remark_may_come_late_but_a_number_too_many_is_refused(read):
 def test_a_row_that_is_not_of_the_series_is_left_out(read, label, order):
     rows = [*lines("{t:%Y/%m/%d},{a}", DAYS).splitlines(), f"{label},4.25"]
     assert_read(table := read("\n".join(["day,a", *rows[::order]])), ["a"], "2022-01-04")
-    assert any(note.startswith("Left out 1 ") for note in table.notes)
+    assert any(note.startswith("Left out 1 ") for note in map(str, table.notes))
 
 
 @pytest.mark.parametrize(
@@ -232,7 +232,7 @@ def test_last_periods_without_any_value_are_left_out(read, content, names, follo
 
 def test_a_last_period_stays_if_one_column_has_a_value_or_it_is_a_benchmark(read):
     assert_read(read(FIRST + "2011-01,1.5,\n"), ["b", "a"], "2011-02", [*A, np.nan])
-    assert len(as_table(pd.Series([*A[1:], np.nan], DAYS), as_they_stand=True).values) == 36
+    assert len(as_table(pd.Series([*A[1:], np.nan], DAYS), as_benchmark=True).values) == 36
 
 
 @pytest.mark.parametrize(
@@ -244,7 +244,7 @@ def test_a_value_beyond_a_limit_is_read_with_a_note(read, cell, value):
         "5 to 9", "<5", 1
     )
     assert_read(table := read(content), ["a"], "2022-01-04", [value] * 30 + [3] * 6)
-    assert f"for 30 values; column 'a' holds {cell!r} in row 1." in table.notes[0]
+    assert f"for 30 values; column 'a' holds {cell!r} in row 1." in str(table.notes[0])
     assert np.isnan(read(content, missing=cell).values).sum() == 30
 
 
@@ -264,7 +264,7 @@ def test_a_value_beyond_a_limit_is_read_with_a_note(read, cell, value):
 def test_a_last_row_is_left_out_only_if_it_is_far_past_the_rest(read, times, last, kept):
     table = read("time,a\n" + lines("{t},{a}", times) + f"{last},1.5\n")
     assert table.series("a").dropna().tolist() == [*A, *[1.5] * kept]
-    assert kept or str(last) in table.notes[0]
+    assert kept or str(last) in str(table.notes[0])
 
 
 @pytest.mark.parametrize("convert", [pa.table, pl.from_pandas, lambda frame: pa.table(frame).to_reader()])

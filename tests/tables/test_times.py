@@ -102,7 +102,7 @@ def test_a_calendar_is_filled_in_and_continued(frequency, step, season):
     assert (table.step, table.season) == (step, season)
     assert np.flatnonzero(np.isnan(table.values)).tolist() == [7, 8, 50, 118]
     assert list(table.times) + list(table.future("a", 100)) == list(times)
-    assert table.notes[-1].startswith("Inserted 4 rows")
+    assert str(table.notes[-1]).startswith("Inserted 4 rows")
     short = table_of(times[114:120], step=table.options.step)
     assert list(short.future("a", 1)) == [times[120]]
 
@@ -180,8 +180,8 @@ def test_a_drifting_clock_goes_on_from_its_last_time():
 def test_stray_times_are_left_out():
     table = table_of(HOURS.append(pd.DatetimeIndex(["1970-01-01", "2204-01-13", "2024-01-13 03:17"])))
     assert (list(table.times), table.values[:, 0].tolist()) == (list(HOURS), list(range(30)))
-    assert "Left out 2 rows (first 1970-01-01) far from all other times." in table.notes
-    assert "Left out 1 row (at 2024-01-13 03:17:00) between two steps." in table.notes
+    assert "Left out 2 rows (first 1970-01-01) far from all other times." in map(str, table.notes)
+    assert "Left out 1 row (at 2024-01-13 03:17:00) between two steps." in map(str, table.notes)
 
 
 def test_a_long_pause_is_not_filled():
@@ -195,7 +195,7 @@ def test_irregular_times_are_steps_unless_they_are_averaged():
     times = pd.Timestamp("2024-01-01") + pd.to_timedelta(seconds, "s")
     table = table_of(times)
     assert (list(table.times), table.season, table.options.step) == (list(times), None, None)
-    assert "keep to no step" in table.notes[0]
+    assert "keep to no step" in str(table.notes[0])
     assert (table.future("a", 1)[0] - times[-1]).total_seconds() == pytest.approx(
         np.diff(seconds).mean(), rel=0.05
     )
@@ -231,7 +231,7 @@ def test_a_short_file_is_read_as_the_long_one_was():
 def test_repeats_are_averaged_if_few_and_kept_for_a_benchmark():
     times = HOURS.insert(5, HOURS[5]).delete(9)
     assert table_of(times).values[4:7, 0].tolist() == [4, 5.5, 7]
-    table = as_table(pd.DataFrame({"a": [-9999, *range(29)]}, times), as_they_stand=True)
+    table = as_table(pd.DataFrame({"a": [-9999, *range(29)]}, times), as_benchmark=True)
     assert (list(table.times), table.values[0, 0], table.step) == (list(times), -9999, "1 hour")
     with pytest.raises(ValueError, match=r"30 rows repeat a time.*id="):
         table_of(HOURS.repeat(2))
