@@ -93,12 +93,7 @@ def for_call(
         if key not in _verdicts:
             if must_wait(inputs[0].device):
                 return "cannot check itself during a graph capture: make the call once beforehand"
-            try:
-                _verdicts[key] = _verdict(*key)
-            except torch.OutOfMemoryError:
-                raise  # no fault of the kernel's, and the caller may know what to do
-            except Exception as error:  # a compiler can raise anything; the next process tries again
-                _verdicts[key] = f"failed to compile or run ({type(error).__name__}: {str(error)[-300:]})"
+            _verdicts[key] = _verdict(*key)
         return None if _verdicts[key] == _PASSED else _verdicts[key]
 
     return failure
@@ -117,7 +112,7 @@ def _card_and_versions(device: torch.device) -> list[Any]:
 
 
 def _in_new_thread(function: Callable[[], str]) -> str:
-    """Which starts outside the caller's autocast, inference mode, hooks and tracing."""
+    """A new thread is outside the caller's autocast, inference mode, hooks and tracing."""
     future: Future[str] = Future()
 
     def work() -> None:
@@ -131,17 +126,69 @@ def _in_new_thread(function: Callable[[], str]) -> str:
     return future.result()
 
 
-def _verdict(op: Op, backend: str, device: torch.device, configuration: Configuration) -> str:
-    name = repr([op.name, backend, _card_and_versions(device), configuration])
+def _cache_file(backend: str, device: torch.device, *subject: object) -> Path:
+    name = repr([backend, _card_and_versions(device), *subject])
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "dpr-kernels")
-    path = folder / hashlib.sha256(name.encode()).hexdigest()[:32]
-    with contextlib.suppress(OSError, UnicodeError):
-        if (text := path.read_text()).endswith("\n"):  # else it is still being written
-            return text[:-1]
-    verdict = _in_new_thread(functools.partial(_compare, op, backend, device, configuration))
-    with contextlib.suppress(OSError):  # with a read-only home, each process checks for itself
-        folder.mkdir(parents=True, exist_ok=True)
-        path.write_text(verdict + "\n")
+    return folder / hashlib.sha256(name.encode()).hexdigest()[:32]
+
+
+def _read(path: Path) -> str | None:
+    try:
+        text = path.read_text(encoding="utf-8")
+    except (OSError, UnicodeError):
+        return None
+    return text[:-1] if text.endswith("\n") else None  # else it is still being written
+
+
+def _write(path: Path, verdict: str) -> bool:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(verdict + "\n", encoding="utf-8")
+    except OSError:  # with a read-only home, each process checks for itself
+        return False
+    return True
+
+
+def _synchronize(device: torch.device) -> None:
+    """Raises if any kernel has faulted. From then on, every CUDA call in the process fails."""
+    torch.get_device_module(device).synchronize(device)
+
+
+def _raise_if_faulted(backend: str, device: torch.device, fault_file: Path) -> None:
+    try:
+        _synchronize(device)
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        if _write(fault_file, f"faulted on this card ({cause}); delete {fault_file} to try it again"):
+            advice = "Restart the program: backend='auto' will then skip that back end."
+        else:
+            advice = (
+                f"This could not be recorded in {fault_file.parent}, so restart the program with "
+                "XDG_CACHE_HOME set to a writable folder, or with backend='reference'."
+            )
+        problem = f"The back end {backend!r} faulted in its self-check ({cause})"
+        raise RuntimeError(f"{problem}, and this process can no longer use {device}. {advice}") from error
+
+
+def _verdict(op: Op, backend: str, device: torch.device, configuration: Configuration) -> str:
+    # A fault costs the user a restart, so it rules out the whole back end and not one configuration.
+    fault_file = _cache_file(backend, device)
+    verdict_file = _cache_file(backend, device, op.name, configuration)
+    fault = _read(fault_file)
+    if not fault and (verdict := _read(verdict_file)):
+        return verdict
+
+    _synchronize(device)  # an earlier fault surfaces here, where no kernel of ours is blamed for it
+    if fault:
+        return fault
+    try:
+        verdict = _in_new_thread(functools.partial(_compare, op, backend, device, configuration))
+    except torch.OutOfMemoryError:
+        raise  # the kernel is not to blame, and the caller may know what to do
+    except Exception as error:  # a compiler can raise anything; the next process tries again
+        _raise_if_faulted(backend, device, fault_file)
+        return f"failed to compile or run ({type(error).__name__}: {str(error)[-300:]})"
+    _write(verdict_file, verdict)
     return verdict
 
 
@@ -149,9 +196,8 @@ def _laid_out(values: Tensor, operand: Operand | None, device: torch.device) -> 
     if operand is None:
         return None
     *rows, width = values.shape or (1,)
-    room, step = {"contiguous": (width, 1), "packed": (width + PACK, 1), "strided": (2 * width, 2)}[
-        operand.layout
-    ]
+    step = 2 if operand.layout == "strided" else 1
+    room = width + PACK if operand.layout == "packed" else step * width  # for each row
     start = 0 if operand.aligned else 1
     memory = torch.zeros(start + math.prod(rows) * room, dtype=operand.dtype, device=device)
     return memory[start:].view(*rows, room)[..., : step * width : step].view(values.shape).copy_(values)
@@ -193,7 +239,8 @@ def _results(
         loss.backward()
     for name, gradient, leaf in zip(op.names(inputs, options), actuals, exact, strict=False):
         if gradient is not None:
-            yield f"the gradient of {name}", True, gradient, 0 * leaf if leaf.grad is None else leaf.grad
+            exact_gradient = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
+            yield f"the gradient of {name}", True, gradient, exact_gradient
 
 
 def _compare(op: Op, backend: str, device: torch.device, configuration: Configuration) -> str:
@@ -206,7 +253,8 @@ def _compare(op: Op, backend: str, device: torch.device, configuration: Configur
                 size = float(expected.detach().norm())
                 largest = max(largest, size)
                 # A gradient that vanishes has no relative error, so it is measured against the other results.
-                error = float((actual - expected.detach()).norm() / (size if size > 1e-6 else largest or 1))
+                scale = size if size > 1e-6 else largest
+                error = float((actual - expected.detach()).norm()) / (scale or 1)
                 if not error <= TOLERANCES[configuration.coarsest][is_gradient]:
                     return f"gave a wrong result on this card ({name} is off by {error:.1e})"
     return _PASSED

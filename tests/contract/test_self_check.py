@@ -114,6 +114,80 @@ def test_a_faulty_kernel_is_passed_over_with_one_warning(card, step, fault, mess
         assert card.launches[-2:] == [("cuda", "forward"), ("cuda", "backward")]
 
 
+ILLEGAL_ADDRESS = "CUDA error: an illegal memory access was encountered"
+
+
+@pytest.fixture
+def context(monkeypatch):
+    """As on a GPU: once `context.fault` has run, every wait for the device fails, until `context.restart`."""
+    synchronize = mock.Mock()
+    monkeypatch.setattr(torch.cpu, "synchronize", synchronize)
+
+    def fault(*_):
+        synchronize.side_effect = RuntimeError(f"{ILLEGAL_ADDRESS}\nFor debugging consider ...")
+        synchronize()
+
+    def restart():
+        synchronize.side_effect = None
+        new_process()
+
+    return types.SimpleNamespace(fault=fault, restart=restart, synchronize=synchronize)
+
+
+@pytest.mark.parametrize("step", ["forward", "backward"])
+def test_a_kernel_that_faults_costs_one_restart(card, context, step):
+    card.faults["triton", step] = context.fault
+    with pytest.raises(
+        RuntimeError, match=rf"'triton' faulted.*\({ILLEGAL_ADDRESS}\).*Restart.*will then skip"
+    ):
+        fused_dpr(**make_call(*SMALL))
+    with pytest.raises(RuntimeError, match=ILLEGAL_ADDRESS):  # and no fallback is announced
+        fused_dpr(**make_call(*SMALL))
+    assert {name for name, _ in card.launches} == {"triton"}
+
+    context.restart()
+    card.launches.clear()
+    with one_warning(f"'cuda', because 'triton' faulted on this card ({ILLEGAL_ADDRESS})"):
+        assert_right(make_call(*SMALL), "auto")
+        assert_right(make_call(*SMALL, causal=True), "auto")
+    assert {name for name, _ in card.launches} == {"cuda"}
+
+
+def test_a_fault_is_forgotten_with_the_version_that_had_it(card, context, monkeypatch):
+    card.faults["triton", "forward"] = context.fault
+    with pytest.raises(RuntimeError, match="faulted"):
+        fused_dpr(**make_call(*SMALL))
+    context.restart()
+    card.faults.clear()
+    monkeypatch.setattr(self_check, "_card_and_versions", lambda _: ["another"])
+    assert backend_for(**make_call(*SMALL)) == "triton"
+
+
+def test_a_fault_that_was_already_pending_is_blamed_on_no_kernel(card, context):
+    with contextlib.suppress(RuntimeError):
+        context.fault()
+    with pytest.raises(RuntimeError, match=f"^{ILLEGAL_ADDRESS}"):
+        fused_dpr(**make_call(*SMALL))
+    assert card.launches == []
+    context.restart()
+    assert backend_for(**make_call(*SMALL)) == "triton"
+
+
+def test_a_fault_that_cannot_be_recorded_promises_nothing(card, context, tmp_path):
+    (tmp_path / "dpr-kernels").touch()
+    card.faults["triton", "forward"] = context.fault
+    with pytest.raises(RuntimeError, match=r"could not be recorded.*XDG_CACHE_HOME.*backend='reference'"):
+        fused_dpr(**make_call(*SMALL))
+
+
+def test_a_cached_verdict_waits_for_no_device(card, context):
+    backend_for(**make_call(*SMALL))
+    context.restart()
+    context.synchronize.reset_mock()
+    assert backend_for(**make_call(*SMALL)) == "triton"
+    context.synchronize.assert_not_called()
+
+
 def test_with_no_sound_kernel_the_reference_serves_and_a_forced_one_is_not_checked(card):
     card.faults = {(name, "forward"): spoil_y for name in ("triton", "cuda")}
     with one_warning("takes the back end 'reference'"):
