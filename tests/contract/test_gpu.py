@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from dpr_kernels import fused_dpr
+from dpr_kernels.dispatch.backend_choice import PREFERRED
 from dpr_kernels.dispatch.torch_compat import tf32_allowed
 from tests.contract.gpus import assert_on_the_current_stream, assert_replays, launches
 from tests.dpr_calls import (
@@ -76,6 +77,35 @@ def test_cuda_graph_replays_on_new_inputs_and_weights(gpu):
     call, new = (gpu.call(*PAPER, seed=seed) | {"gamma": 0.5} for seed in (0, 1))
     dy = call["x"].detach().cos()
     assert_replays(lambda call: step(call, gpu.name, dy), call, new)
+
+
+@pytest.mark.filterwarnings("error::dpr_kernels.SlowBackendWarning")
+@pytest.mark.parametrize("forced", [True, False], ids=["forced", "auto"])
+def test_reduce_overhead_replays_training_steps(gpu, forced, monkeypatch, tmp_path):
+    monkeypatch.setitem(PREFERRED, "cuda", (gpu.name,))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # so that `auto` checks itself as it is compiled
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    torch.compiler.reset()
+    call = gpu.call(*PAPER)
+    layer, reference = Layer(call, gpu.name if forced else "auto"), Layer(call, "reference").double()
+    compiled = torch.compile(layer, mode="reduce-overhead", fullgraph=True)
+
+    def results(model, x):
+        y = model(x)
+        gradients = torch.autograd.grad(y.square().sum(), [x, *model.parameters()])
+        return [tensor.detach().clone() for tensor in (y, *gradients)]  # the next replay overwrites them
+
+    for seed in range(4):  # the first step warms up, and the second is recorded
+        replays.clear()
+        torch.compiler.cudagraph_mark_step_begin()
+        x = gpu.call(*PAPER, seed=seed)["x"]
+        expected = results(reference, x.detach().double().requires_grad_())
+        assert_all_close(results(compiled, x), expected, BACKWARD_TOLERANCE)
+        with torch.no_grad():
+            for parameter in (*layer.parameters(), *reference.parameters()):
+                parameter.mul_(0.75)
+    assert len(replays) >= 2, "the forward and the backward pass should each replay a CUDA graph"
 
 
 def test_runs_on_the_tensors_device(gpu):
