@@ -10,6 +10,12 @@ from dpr.bench import ridge, verify
 from dpr.bench.cases import Case, default_device
 from dpr_kernels import backend_for, fused_dpr, ridge_backend_for, sparse_ridge_solve
 
+# The first have several tiles, which end inside sequences, and sizes that fill no vector.
+CASES: list[Case | ridge.RidgeCase] = [
+    *(Case(11, 19, 88, patterns=5, dtype=dtype) for dtype in ("float32", "float16", "bfloat16")),
+    *(ridge.RidgeCase(27, 7, 3, dtype=dtype) for dtype in ("float32", "float64")),
+]
+
 
 def _check(case: Any, op: Callable, choose: Callable, test: Callable, backend: str) -> tuple[bool, str]:
     title = f"{op.__name__:20}{case.dtype:10}"
@@ -27,11 +33,8 @@ def _check(case: Any, op: Callable, choose: Callable, test: Callable, backend: s
 
 def check_backend(backend: str) -> Iterator[tuple[bool, str]]:
     """For each op and dtype, whether all is well and a line that says so. A stated refusal is no failure."""
-    for dtype in ("float32", "float16", "bfloat16"):
-        # Several tiles, which end inside sequences, and sizes that fill no vector.
-        yield _check(
-            Case(11, 19, 88, patterns=5, dtype=dtype), fused_dpr, backend_for, verify.verify, backend
-        )
-    for dtype in ("float32", "float64"):
-        case = ridge.RidgeCase(27, 7, 3, dtype=dtype)
-        yield _check(case, sparse_ridge_solve, ridge_backend_for, ridge.verify, backend)
+    for case in CASES:
+        if isinstance(case, Case):
+            yield _check(case, fused_dpr, backend_for, verify.verify, backend)
+        else:
+            yield _check(case, sparse_ridge_solve, ridge_backend_for, ridge.verify, backend)

@@ -6,7 +6,13 @@ from dpr.cli.terminal import emit
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--check", action="store_true", help="test each available back end against fp64")
+    parser.add_argument(
+        "--check",
+        nargs="*",
+        choices=["reference", "cpu", "triton", "cuda"],
+        metavar="BACKEND",
+        help="test each available back end against fp64, or only those named, which must be available",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -19,13 +25,15 @@ def run(args: argparse.Namespace) -> int:
     emit("\nback ends")
     for name, status in backends().items():
         emit(f"{name:13}{'available' if status else 'unavailable'}: {status.detail}")
-    if not args.check:
+    if args.check is None:
         return 0
 
     emit("\noutput and every gradient, against the fp64 reference")
+    names = args.check or [name for name, status in backends().items() if status or status.broken]
     passed = True
-    for name in (name for name, status in backends().items() if status):
-        for ok, line in check_backend(name):
+    for name in names:
+        status = backends()[name]
+        for ok, line in check_backend(name) if status else [(False, f"FAILED: {status.detail}")]:
             emit(f"{name:13}{line}")
             passed &= ok
     return 0 if passed else 1

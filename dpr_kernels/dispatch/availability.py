@@ -7,6 +7,7 @@ import importlib.util
 import inspect
 import os
 import shutil
+import sys
 import sysconfig
 import warnings
 from collections.abc import Callable
@@ -24,22 +25,36 @@ class SlowBackendWarning(RuntimeWarning):
 
 @dataclass(frozen=True)
 class Availability:
-    """True if the back end can run. `detail` says what it runs on, or why it cannot."""
+    """True if the back end can run. `detail` says what it runs on, or why it cannot.
+
+    `broken` is true if its module is installed but fails to load.
+    """
 
     available: bool
     detail: str
+    broken: bool = False
 
     def __bool__(self) -> bool:
         return self.available
 
 
+def _broken(error: Exception) -> Availability:
+    return Availability(False, f"its module does not load: {error}", broken=True)
+
+
+def _needs_linux() -> Availability:
+    return Availability(False, "it needs Linux" + (", such as WSL 2" if sys.platform == "win32" else ""))
+
+
 def _cpu() -> Availability:
+    if sys.platform == "win32":
+        return Availability(False, "not built on Windows: it needs macOS or Linux, such as WSL 2")
     if importlib.util.find_spec("dpr_kernels._cpu") is None:
         return Availability(False, "not built: reinstall with g++ or clang++ on the PATH")
     try:
         cpu = importlib.import_module("dpr_kernels.runtime.cpu")
     except ImportError as error:
-        return Availability(False, f"its module does not load: {error}")
+        return _broken(error)
     threading = "OpenMP" if cpu.kernels.has_openmp else "its own threads, as it was built without OpenMP"
     return Availability(True, f"{cpu.instruction_set}, {threading}")
 
@@ -57,6 +72,8 @@ def triton_gpu_refusal(gpu: torch.device) -> str | None:
 
 
 def _triton() -> Availability:
+    if sys.platform != "linux":
+        return _needs_linux()
     if importlib.util.find_spec("triton") is None:
         return Availability(False, "Triton is not installed; GPU builds of torch bring it")
     if os.environ.get("TRITON_INTERPRET") == "1":
@@ -71,6 +88,10 @@ def _triton() -> Availability:
         return Availability(
             False, "Triton needs Python.h at run time: install Python's headers (python3-dev)"
         )
+    try:
+        importlib.import_module("dpr_kernels.runtime.triton")
+    except Exception as error:  # a Triton that does not suit this system can raise anything
+        return _broken(error)
     return Availability(True, "compiled on first use")
 
 
@@ -79,13 +100,15 @@ def _cuda_version(number: int) -> str:
 
 
 def _cuda() -> Availability:
+    if sys.platform != "linux":
+        return _needs_linux()
     if importlib.util.find_spec("dpr_kernels._cuda") is None:
         return Availability(False, "not built: reinstall with nvcc on the PATH")
     try:
         native = importlib.import_module("dpr_kernels._cuda")
         driver = native.driver_version()
     except (ImportError, RuntimeError) as error:
-        return Availability(False, f"its module does not load: {error}")
+        return _broken(error)
     built = f"built with CUDA {_cuda_version(native.runtime_version)}"
     if driver == 0:
         return Availability(False, f"{built}, but there is no NVIDIA driver")

@@ -18,12 +18,14 @@ def device_refusal(device: torch.device) -> str | None:
     major, minor = torch.cuda.get_device_capability(device)
     if (major, minor) < (7, 5):
         return f"{device} has compute capability {major}.{minor}, and it needs 7.5"
-    # Machine code runs on later GPUs of its major version, and the PTX on any GPU after the newest.
-    built, number = [int(n) for n in kernels.architectures.split()], 10 * major + minor
-    if any(10 * major <= n <= number for n in built):
+    number = 10 * major + minor
+    built = [int(n) for n in kernels.architectures.split()]
+    if any(10 * major <= n <= number for n in built):  # machine code runs on later GPUs of its major version
         return None
+    # PTX runs on any later GPU. csrc/build.py embeds that of the first architecture from sm_80 on.
+    ptx = next((n for n in built if n >= 80), built[-1])
     advice = f"reinstall with TORCH_CUDA_ARCH_LIST={major}.{minor}"
-    if number < built[-1]:
+    if number < ptx:
         return f"it was not built for {device}: {advice}"
     if kernels.driver_version() < kernels.runtime_version:  # a driver cannot read a later toolkit's PTX
         problem = f"it has only PTX for {device}, and the driver is older than the nvcc that wrote it"

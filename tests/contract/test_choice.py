@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import types
 import warnings
 from pathlib import Path
 
@@ -61,6 +62,47 @@ def test_triton_is_unavailable_where_it_takes_no_card(monkeypatch):
     assert availability._triton() == Availability(
         False, "it runs on NVIDIA GPUs, and this torch is built for ROCm"
     )
+
+
+@pytest.mark.usefixtures("_an_a100")
+def test_a_triton_that_fails_to_load_is_broken(monkeypatch):
+    monkeypatch.setattr("os.path.exists", lambda _: True)
+    monkeypatch.setitem(sys.modules, "dpr_kernels.runtime.triton", None)
+    status = availability._triton()
+    assert (status.available, status.broken) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("platform", "names"), [("win32", ["cpu", "triton", "cuda"]), ("darwin", ["triton", "cuda"])]
+)
+def test_no_advice_is_given_that_cannot_help_on_this_system(monkeypatch, platform, names):
+    monkeypatch.setattr(availability, "sys", types.SimpleNamespace(platform=platform))
+    for name in names:
+        status = availability.availability.__wrapped__(name)
+        assert (status.available, status.broken) == (False, False)
+        assert "Linux" in status.detail
+        assert ("WSL 2" in status.detail) == (platform == "win32")
+        assert "install" not in status.detail
+
+
+@pytest.mark.parametrize(
+    ("built", "driver", "refusal"),
+    [
+        ("75 80 86 90 100 120", 13000, None),
+        ("90 120", 13000, None),
+        ("75 120", 13000, "it was not built for cuda:0: reinstall with TORCH_CUDA_ARCH_LIST=11.0"),
+        ("80 120", 12090, "it has only PTX for cuda:0"),
+    ],
+)
+def test_the_ptx_serves_a_card_between_those_that_were_built(monkeypatch, built, driver, refusal):
+    pytest.importorskip("dpr_kernels._cuda")
+    from dpr_kernels.runtime import cuda
+
+    module = types.SimpleNamespace(architectures=built, driver_version=lambda: driver, runtime_version=13000)
+    monkeypatch.setattr(cuda, "kernels", module)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (11, 0))
+    found = cuda.device_refusal.__wrapped__(torch.device("cuda:0"))
+    assert found is None if refusal is None else found.startswith(refusal)
 
 
 def test_forced_back_end_is_the_one_used(backend):

@@ -110,6 +110,29 @@ def test_the_wheel_shares_torchs_openmp(clean, wheel, tmp_path):
     assert "/torch/" in library
 
 
+def test_cibuildwheels_test_passes_the_wheel_but_no_damaged_one(clean, clone, wheel, tmp_path):
+    table = tomllib.loads((clone / "pyproject.toml").read_text())["tool"]["cibuildwheel"]
+    if "dpr_kernels._cuda" in buildable_modules():
+        table = table["linux"]
+    command = "sh", "-c", " && ".join(table["test-command"])
+    path = f"{clean / 'bin'}{os.pathsep}{os.environ['PATH']}"
+    pip(clean, "install", "--no-compile", os.environ.get("TORCH", "torch"), wheel)
+    run(*command, cwd=tmp_path, PATH=path)
+
+    for module in buildable_modules():
+        (file,) = site_packages(clean / "bin/python").glob(f"{module.replace('.', '/')}.*.so")
+        original = file.read_bytes()
+        try:
+            file.write_bytes(b"corrupt")
+            with pytest.raises(subprocess.CalledProcessError):
+                run(*command, cwd=tmp_path, PATH=path)
+            file.unlink()
+            with pytest.raises(subprocess.CalledProcessError):
+                run(*command, cwd=tmp_path, PATH=path)
+        finally:
+            file.write_bytes(original)
+
+
 # pip caches no build of an unpinned git URL, so each of these builds afresh.
 def test_demo_from_git_with_no_nvcc(clean, clone, tmp_path):
     tools = only(tmp_path, "git", "c++", "as", "ld")
