@@ -13,12 +13,28 @@ from tests.hosts.zoo import B, C, D
 sys.path.append(str(Path(sys.prefix) / "hosts"))
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", RAY_USAGE_STATS_ENABLED="0")
 
+# What the libraries say about themselves, with or without DPR.
+HOSTS_MESSAGES = [
+    "'pin_memory' argument is set as true",  # transformers' Trainer without a GPU
+    "The given NumPy array is not writable",  # neuralforecast's `save`
+    ".*`torch.jit.script_method` is deprecated",  # on importing PyTorch's compiler
+]
+
 
 @pytest.fixture(autouse=True)
 def unreported_warnings():
-    """To report a host's own class of warning, xdist's main process would have to import the host."""
-    with warnings.catch_warnings(record=True):
+    """Hide only those messages, and Lightning's advice, which depends on the machine."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="pytorch_lightning")
+        for message in HOSTS_MESSAGES:
+            warnings.filterwarnings("ignore", message)
         yield
+
+
+@pytest.fixture(autouse=True)
+def one_thread(set_threads):
+    """These models are far too small to share among threads."""
+    set_threads(1)
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ from dpr_kernels import fused_dpr
 # All different, and different from each host's count of patches (4, 7) or segments (3).
 B, C, D, L, H, LABEL = 2, 5, 8, 32, 26, 16
 TRACES_COPIES = torch.__version__ >= "2.13"  # the Dynamo of 2.11 cannot list a module's attributes
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}  # for Lightning
 
 
 class Case(NamedTuple):
@@ -221,6 +222,25 @@ PLACES = {
     "tsfm-TinyTimeMixer": (["head.base_forecast_block"], flattened, STEPS),
 }
 LINEAR = ["built_in-DLinear", "tslib-DLinear", "basicts-DLinear", "neuralforecast-DLinear"]
+AUTOREGRESSIVE = ["transformers-Informer", "transformers-TimeSeriesTransformer"]
+CHRONOS = ["chronos-Bolt", "chronos-2"]
+# Options that change a host's layout or scale.
+VARIANTS = [
+    ("tslib-Informer", {"task_name": "short_term_forecast"}),
+    ("tslib-TimeMixer", {"channel_independence": 0, "use_norm": 0}),
+    ("basicts-PatchTST", {"decomp": True, "use_revin": False}),
+    ("neuralforecast-iTransformer", {"use_norm": False}),
+    ("neuralforecast-PatchTST", {"revin": False}),
+    ("neuralforecast-SOFTS", {"use_norm": False}),
+    ("neuralforecast-TimeMixer", {"channel_independence": 0}),
+    ("transformers-PatchTST", {"scaling": "mean", "pooling_type": None}),
+    ("tsfm-TinyTimeMixer", {"use_decoder": False, "d_model": D}),
+]
+ADAPTED = [(host, {}) for host in PLACES] + VARIANTS
+
+
+def each(cases):
+    return pytest.mark.parametrize(("host", "options"), cases, ids=["-".join([h, *o]) for h, o in cases])
 
 
 def randomise(layer):
