@@ -10,6 +10,7 @@ import json
 import shutil
 import sys
 import tempfile
+from abc import ABCMeta
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,15 @@ from dpr.hosts.optimiser_hook import live_instances
 _NOTICE = " with DPR (load it with load_neuralforecast from dpr.adapter)"
 
 
-class SavesDPR(Mixin):
+class _ShowsOwnBase(ABCMeta):
+    """`NeuralForecast.save` knows a user's subclass by its `__base__`, which would now be the mixin."""
+
+    @property  # type: ignore[misc]
+    def __base__(cls) -> type | None:
+        return cls.__bases__[-1].__base__
+
+
+class SavesDPR(Mixin, metaclass=_ShowsOwnBase):
     def serialize(self: Any) -> bytes:
         tensors, metadata = _unpack(super().serialize())  # type: ignore[misc]
         marks = {
@@ -45,15 +54,16 @@ def load(folder: Path, **options: Any) -> tuple[Any, list[tuple[nn.Module, dict,
         for index, file in enumerate(_model_files(Path(plain))):
             tensors, metadata = _unpack(file.read_bytes())
             if "dpr" in metadata:
-                weights = {key[4:]: tensors.pop(key) for key in list(tensors) if key.startswith("dpr.")}
+                keys = [key for key in tensors if key.startswith("dpr.")]
+                weights = {key.removeprefix("dpr."): tensors.pop(key) for key in keys}
                 adapters.append((index, json.loads(metadata["dpr"]), weights))
                 file.write_bytes(_pack(tensors, json.loads(metadata["before_dpr"])))
         forecaster = NeuralForecast.load(plain, **options)
     # It keeps the models to start again from, and the copies of them that it runs.
-    lists = forecaster.models_init, forecaster.models
-    return forecaster, [
-        (models[i], arguments, weights) for i, arguments, weights in adapters for models in lists
-    ]
+    adapted = []
+    for models in forecaster.models_init, forecaster.models:
+        adapted += [(models[index], arguments, weights) for index, arguments, weights in adapters]
+    return forecaster, adapted
 
 
 def load_checkpoints(folder: Path, mixin: type[Mixin], **options: Any) -> Any:
@@ -89,7 +99,7 @@ def _model_files(folder: Path) -> Iterator[Path]:
 
 
 def _pack(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
-    import safetensors.torch  # neuralforecast brings it, and other hosts do without
+    import safetensors.torch  # here, so that importing the adapter needs torch alone
 
     return safetensors.torch.save(tensors, metadata)
 
@@ -97,5 +107,6 @@ def _pack(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
 def _unpack(data: bytes) -> tuple[dict[str, Tensor], dict[str, str]]:
     import safetensors.torch
 
-    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+    header_size = int.from_bytes(data[:8], "little")  # safetensors reads metadata only from a file
+    header = json.loads(data[8 : 8 + header_size])
     return safetensors.torch.load(data), header.get("__metadata__", {})

@@ -56,3 +56,16 @@ def test_neuralforecast_loads_the_files_of_version_3_2(tmp_path):
     ):
         (tmp_path / f"{name}.pkl").write_bytes(pickle.dumps(value))
     assert torch.equal(case(load_neuralforecast(tmp_path, allow_pickle=True).models[0].eval()), case())
+
+
+def test_a_users_subclass_is_saved_and_loaded(tmp_path):
+    model = build("neuralforecast-PatchTST", **BRIEF).model
+    model.__class__ = type("Mine", (type(model),), {})
+    attach_dpr(model)
+    forecaster = library("neuralforecast").NeuralForecast([model], freq=1)
+    forecaster.fit(SINE)
+    forecaster.save(str(tmp_path))
+    with pytest.warns(match="saved by Mine; loading it as PatchTST"):  # as it does without DPR
+        loaded = load_neuralforecast(tmp_path)
+    assert loaded.models[0].dpr.gamma != 0
+    pd.testing.assert_frame_equal(loaded.predict(), forecaster.predict(), check_exact=True)
