@@ -59,18 +59,20 @@ def subclass(mixin: type[Mixin], base: type) -> Any:
 
 
 def blank(mixin: type[Mixin], base: type) -> Any:
+    """An instance for a pickle or a copy to fill."""
     return object.__new__(subclass(mixin, base))
 
 
-def mix_in(module: nn.Module, mixin: type[Mixin]) -> None:
+def mix_in(module: object, mixin: type[Mixin]) -> None:
     module.__class__ = subclass(mixin, type(module))
 
 
-def mix_out(module: nn.Module) -> None:
+def mix_out(module: object) -> None:
     module.__class__ = unmixed(type(module))
 
 
 def unmixed(cls: type) -> type:
+    """The class without its mixin."""
     if not issubclass(cls, Mixin):
         return cls
     if Mixin in cls.__bases__[0].__bases__:
