@@ -2,9 +2,10 @@
 
 import json
 import os
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
@@ -24,6 +25,7 @@ def attach_dpr(
     *,
     head: Heads | None = None,
     after: Heads | None = None,
+    mask: str | Literal[False] | None = None,
     layout: str | None = None,
     d_model: int | Sequence[int] | None = None,
     example_inputs: ExampleInputs | None = None,
@@ -39,6 +41,9 @@ def attach_dpr(
             The heads of a list share the layer.
         after: instead of `head`, the submodules whose outputs are recalibrated, each by a layer of its own.
             The end of a name is enough. The result is then a module that lists the layers.
+        mask: with `after`, the argument in which those submodules get their padding mask: "name" if it is
+            true at real tokens, and "~name" if it is true at padding. False says that a mask which the
+            layers do not get marks no padding.
         layout: the axes of that tensor, from B (windows), C (channels), L (steps or patches) and
             d (features): "B L d", "B C d L", "B C (L d)", ... By default it ends in L and d.
         d_model: the size of d, where the model does not tell it. With `after`, it may be a list.
@@ -52,8 +57,9 @@ def attach_dpr(
         raise ValueError(f"this {type(model).__name__} already has DPR, and takes no second layer")
     example = None if example_inputs is None else Example(model, example_inputs)
     placement = place(
-        model, head=head, after=after, layout=layout, d_model=d_model, example=example, **layer_options
-    )
+        model, head=head, after=after, mask=mask, layout=layout, d_model=d_model, example=example,
+        **layer_options,
+    )  # fmt: skip
     refuse_unsound(placement)
     layer = _install(model, placement)
     for initial in neuralforecast.renew_initial_models(placement.owner):
@@ -66,9 +72,11 @@ def attach_dpr(
 def detach_dpr(model: nn.Module) -> Any:
     """Undo `attach_dpr`, and return what it returned."""
     owners: list[Any] = [module for module in model.modules() if "_dpr_attachment" in vars(module)]
-    if len(owners) != 1:
-        advice = ": pass one model at a time" if owners else ""
-        raise ValueError(f"this {type(model).__name__} has {len(owners) or 'no'} attached DPR layers{advice}")
+    name = type(model).__name__
+    if not owners:
+        raise ValueError(f"this {name} has no attached DPR layers")
+    if len(owners) > 1:
+        raise ValueError(f"this {name} has {len(owners)} attached DPR layers: pass one model at a time")
     owner = owners[0]
     for initial in neuralforecast.renew_initial_models(owner):
         if _has_dpr(initial):
@@ -81,7 +89,7 @@ def detach_dpr(model: nn.Module) -> Any:
         if "_dpr_link" in vars(module):
             disconnect(module)
     mix_out(owner)
-    child = owner._modules.pop("dpr", attachment.layer)  # which the user may have deleted
+    child = owner._modules.pop("dpr", attachment.layer)  # the user may have deleted it
     return peft.release_layer(child, peft.holder_of(model, owner))
 
 
@@ -120,22 +128,38 @@ class _BuiltWithDPR(Mixin):
 class _LoadedWithDPR(Mixin):
     """Attaches the layers that a state dict's metadata describes, just before their weights are loaded."""
 
+    def on_load_checkpoint(self: Any, checkpoint: dict[str, Any]) -> None:
+        # `WeightAveraging` saves the averages in a plain dict, and the metadata with the latest weights.
+        if metadata := getattr(checkpoint.get("current_model_state"), "_metadata", None):
+            checkpoint["state_dict"] = OrderedDict(checkpoint["state_dict"])
+            checkpoint["state_dict"]._metadata = metadata
+        super().on_load_checkpoint(checkpoint)  # type: ignore[misc]
+
     def load_state_dict(self: Any, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         mix_out(self)
         for path, metadata in getattr(state_dict, "_metadata", {}).items():
             if ARGUMENTS_KEY in metadata and not _has_dpr(owner := self.get_submodule(path)):
                 _restore(owner, json.loads(metadata[ARGUMENTS_KEY]))
+        # `strict=False` would drop the weights of a layer that is still missing.
+        if not _has_dpr(self) and any("dpr" in key.split(".") for key in state_dict):
+            raise ValueError(
+                "this checkpoint has DPR weights, but its state dict was rebuilt without the metadata that "
+                "says where they go: call attach_dpr in the module's __init__"
+            )
         return self.load_state_dict(state_dict, *args, **kwargs)
 
 
 def _restore(owner: nn.Module, arguments: dict[str, Any]) -> nn.Module:
-    """Attach as was done before. A model that has been trained is not refused."""
+    """Attach as was done before, without refusals, so that a trained model gives the numbers that it gave."""
+    if "after" in arguments:
+        arguments = {"mask": False} | arguments  # not every saved model names its mask
     return _install(owner, place(owner, **arguments))
 
 
 def _install(model: nn.Module, placement: Placement) -> nn.Module:
     owner, _, links, layers, arguments = placement
-    groups, holder = ddp.process_groups(model, owner), peft.holder_of(model, owner)
+    groups = ddp.process_groups(model, owner)
+    holder = peft.holder_of(model, owner)
     if holder is not None:
         peft.refuse_if_dropped(holder)
 

@@ -1,7 +1,7 @@
 """Work out where `attach_dpr`'s layers go and what they are like, without changing the model."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
@@ -33,54 +33,43 @@ def place(
     *,
     head: Heads | None = None,
     after: Heads | None = None,
+    mask: str | Literal[False] | None = None,
     layout: str | None = None,
     d_model: int | Sequence[int] | None = None,
     example: Example | None = None,
     **options: Any,
 ) -> Placement:
+    """Takes the arguments of `attach_dpr`."""
+    _check_arguments(head, after, mask)
     if after is None:
         site = _head_site(model, head, layout, example, options)
-    elif head is None:
-        site = find_blocks(model, after, layout)
     else:
-        raise ValueError(f"pass {argument('head')} or {argument('after')}, but not both")
+        site = find_blocks(model, after, layout)
     owner, host = model.get_submodule(site.root), site.host
     if getattr(owner, "dpr", None) is not None:
         raise ValueError(f"this {type(owner).__name__} already uses the name 'dpr'")
+
     axes = Layout(_DEFAULT_LAYOUT if site.layout is None else site.layout)
-    paths = site.heads[-1:] if host and host.last_only and after is None else site.heads
-    links = {owner.get_submodule(path): Link(path, axes) for path in paths}
-    for index, (module, link) in enumerate(links.items()):
-        if any(map(is_lazy, [*module.parameters(False), *module.buffers(False)])):
-            # Its first call sets its class, and so would drop the adapter.
-            raise ValueError(f"{link.path!r} is lazy: call the model once before attach_dpr")
-        link.follows = after is not None or bool(host and host.autoregressive)
-        if after is not None:
-            link.index, link.padding = index, padding_of(module)
+    links = _head_links(owner, site, axes) if after is None else _block_links(owner, site, axes, mask or None)
+    _refuse_lazy(links)
+    options = _defaults(host, list(links.values()), head_is_named=head is not None) | options
+    layers = _new_layers(owner, host, links, d_model, example, options)
 
-    options = _defaults(host, list(links.values()), named=head is not None) | options
-    sized = list(links.items()) if after is not None else list(links.items())[:1]
-    several = after is not None and isinstance(d_model, (list, tuple))
-    widths: Any = d_model if several else [d_model] * len(sized)
-    if len(widths) != len(sized):
-        raise ValueError(f"{argument('d_model')} has {len(widths)} sizes for {len(sized)} modules")
-    layers = []
-    for (module, link), width in zip(sized, widths, strict=True):
-        width = _width(owner, host, module, link, example) if width is None else width
-        layers.append(DPR(width, **_device_and_dtype(module, owner) | options))
-        layers[-1].keeps_fp32 = options.get("dtype") is None
-
-    convolves = max(layers[0].kernel_sizes) > 1
+    convolves = max(layers[0].kernel_sizes) > 1 and bool(axes.token)
     for module, link in links.items():
         link.width = layers[link.index or 0].d_model
         link.guessed = convolves and site.layout is None
-        link.needs_history = convolves and layers[0].causal and host is None and bool(axes.token)
+        if convolves and host is None:  # the registry answers these for a known host
+            link.needs_history = layers[0].causal
+            link.refuses_padding = after is not None and mask is None and link.padding is None
         if example:
             _try_example(module, link, example)
-    arguments: dict[str, Any] = {"head": site.heads, "d_model": layers[0].d_model}
-    if after is not None:
-        arguments = {"after": site.heads, "d_model": [layer.d_model for layer in layers]}
-    arguments |= {name: value for name, value in options.items() if name not in ("device", "dtype")}
+
+    arguments = {name: value for name, value in options.items() if name not in ("device", "dtype")}
+    if after is None:
+        arguments.update(head=site.heads, d_model=layers[0].d_model)
+    else:
+        arguments.update(after=site.heads, d_model=[layer.d_model for layer in layers], mask=mask)
     return Placement(owner, host, links, layers, arguments | {"layout": axes.text})
 
 
@@ -90,7 +79,7 @@ def refuse_unsound(placement: Placement) -> None:
     if max(layer.kernel_sizes) == 1:
         return
     pointwise = argument("kernel_sizes", POINT)
-    step_heads = {join(s.root, STEP_HEAD) for s in known_sites(owner) if s.host and s.host.autoregressive}
+    step_heads = _step_heads(owner)
     for link in links.values():
         around = modules_along(owner, link.path)
         if link.path in step_heads:
@@ -115,6 +104,17 @@ def refuse_unsound(placement: Placement) -> None:
             )
 
 
+def _check_arguments(head: Heads | None, after: Heads | None, mask: object) -> None:
+    if head is not None and after is not None:
+        raise ValueError(f"pass {argument('head')} or {argument('after')}, but not both")
+    if mask is None:
+        return
+    if after is None:
+        raise ValueError(f"{argument('mask')} names an argument of the blocks in {argument('after')}")
+    if mask is not False and not (isinstance(mask, str) and mask):
+        raise TypeError(f"{argument('mask')} is {mask!r}, but should be the name of an argument, or False")
+
+
 def _head_site(
     model: nn.Module, head: Heads | None, layout: str | None, example: Example | None, options: dict[str, Any]
 ) -> Site:
@@ -124,23 +124,86 @@ def _head_site(
     )
     if not site.heads:
         raise ValueError("DLinear has no hidden state for DPR to recalibrate; PCR can correct it")
-    if options.get("causal"):
-        # After the decoder the layer computes the same in training, and has the history in `generate` too.
-        paths = [join(site.root, path) for path in site.heads]
-        for known in known_sites(model):
-            if known.host and known.host.autoregressive and paths == [join(known.root, STEP_HEAD)]:
-                return known._replace(layout=layout or known.layout)
+    paths = [join(site.root, path) for path in site.heads]
+    if options.get("causal") and len(paths) == 1 and (known := _step_heads(model).get(paths[0])):
+        # Follow the decoder instead. That is the same in training, and has the history in `generate` too.
+        return known._replace(layout=layout or known.layout)
     return site
 
 
-def _defaults(host: Host | None, links: list[Link], named: bool) -> dict[str, Any]:
-    sizes: tuple[int, ...] = STEPS
-    if host and host.padded and links[0].index is not None:
-        sizes = STEPS if all(link.padding for link in links) else POINT
-    elif host and not (host.padded and named):  # saved files name Chronos's head, and leave STEPS unsaid
-        sizes = host.kernel_sizes or POINT
-    causal = bool(host and host.autoregressive and any(link.path.startswith(host.head) for link in links))
-    return {"kernel_sizes": sizes if "L" in links[0].layout.axes else POINT, "causal": causal}
+def _step_heads(model: nn.Module) -> dict[str, Site]:
+    """The path of each head that `generate` calls with one step at a time, and its host's site."""
+    sites = [site for site in known_sites(model) if site.host and site.host.autoregressive]
+    return {join(site.root, STEP_HEAD): site for site in sites}
+
+
+def _head_links(owner: nn.Module, site: Site, axes: Layout) -> dict[nn.Module, Link]:
+    paths = site.heads[-1:] if site.host and site.host.last_only else site.heads
+    links = {owner.get_submodule(path): Link(path, axes) for path in paths}
+    for link in links.values():
+        link.follows = bool(site.host and site.host.autoregressive)
+    return links
+
+
+def _block_links(owner: nn.Module, site: Site, axes: Layout, mask: str | None) -> dict[nn.Module, Link]:
+    links = {owner.get_submodule(path): Link(path, axes) for path in site.heads}
+    for index, (block, link) in enumerate(links.items()):
+        link.follows = True
+        link.index = index
+        link.padding = padding_of(block, link.path, mask)
+    return links
+
+
+def _refuse_lazy(links: dict[nn.Module, Link]) -> None:
+    """A lazy module's first call sets its class, and so would drop the adapter."""
+    for module, link in links.items():
+        if any(map(is_lazy, [*module.parameters(recurse=False), *module.buffers(recurse=False)])):
+            raise ValueError(f"{link.path!r} is lazy: call the model once before attach_dpr")
+
+
+def _defaults(host: Host | None, links: list[Link], head_is_named: bool) -> dict[str, Any]:
+    in_decoder = host and host.autoregressive and any(link.path.startswith(host.head) for link in links)
+    return {"kernel_sizes": _default_kernel_sizes(host, links, head_is_named), "causal": bool(in_decoder)}
+
+
+def _default_kernel_sizes(host: Host | None, links: list[Link], head_is_named: bool) -> tuple[int, ...]:
+    if "L" not in links[0].layout.axes:
+        return POINT
+    if host is None:
+        return STEPS
+    if host.padded and links[0].index is not None:
+        return STEPS if all(link.padding for link in links) else POINT
+    if host.padded and head_is_named:  # saved models that name Chronos's head have weights of these sizes
+        return STEPS
+    return host.kernel_sizes or POINT
+
+
+def _new_layers(
+    owner: nn.Module,
+    host: Host | None,
+    links: dict[nn.Module, Link],
+    d_model: int | Sequence[int] | None,
+    example: Example | None,
+    options: dict[str, Any],
+) -> list[DPR]:
+    modules = list(links)
+    follows_blocks = links[modules[0]].index is not None
+    if not follows_blocks:
+        modules = modules[:1]  # heads share one layer
+    widths: Any = [d_model] * len(modules)
+    if follows_blocks and isinstance(d_model, (list, tuple)):
+        widths = d_model
+    if len(widths) != len(modules):
+        raise ValueError(f"{argument('d_model')} has {len(widths)} sizes for {len(modules)} modules")
+
+    layers = []
+    for module, width in zip(modules, widths, strict=True):
+        if width is None:
+            width = _width(owner, host, module, links[module], example)
+        layer = DPR(width, **_device_and_dtype(module, owner) | options)
+        layer.keeps_fp32 = options.get("dtype") is None
+        layers.append(layer)
+    return layers
 
 
 def _device_and_dtype(module: nn.Module, owner: nn.Module) -> dict[str, Any]:
@@ -154,37 +217,46 @@ def _width(
     owner: nn.Module, host: Host | None, module: nn.Module, link: Link, example: Example | None
 ) -> int:
     axes, width = link.layout, None
-    apart = "d" in axes.groups
-    if example and apart:
+    d_has_own_axis = "d" in axes.groups
+    if example and d_has_own_axis:
         width = _example_shape(module, link, example)[axes.dims["d"]]
     elif link.index is not None:
         width = _output_width(module) if axes.groups[-1] == "d" else None
     elif host and host.width:
         width = width_of(owner, host.width)
-    elif apart:
+    elif d_has_own_axis:
         width = _input_width(module, axes)
     if not width:
+        cure = argument("d_model")
+        if d_has_own_axis:
+            cure += f" or {argument('example_inputs')}"
         raise ValueError(
-            f"the size of d in layout {axes.text!r} cannot be told from {link.path!r}: pass "
-            f"{argument('d_model')}{' or ' + argument('example_inputs') if apart else ''}"
+            f"the size of d in layout {axes.text!r} cannot be told from {link.path!r}: pass {cure}"
         )
     return width
 
 
-def _input_width(first: nn.Module, axes: Layout) -> int | None:
+def _input_width(head: nn.Module, axes: Layout) -> int | None:
+    """The width that the head's first layer expects."""
+    first = head
     while isinstance(first, nn.Sequential) and len(first):
         first = next((step for step in first if not isinstance(step, nn.Dropout)), first[0])
     if axes.groups[-1] == "d":
-        return getattr(first, "in_features", None) or getattr(first, "normalized_shape", [None])[-1]
+        return getattr(first, "in_features", None) or _norm_width(first)
     return getattr(first, "in_channels", None) if axes.groups[-2] == "d" else None
 
 
 def _output_width(block: nn.Module) -> int | None:
-    """That of its last linear map or layer norm. The first call finds out if this is wrong."""
+    """The width of the block's last linear map or layer norm. The first call finds out if this is wrong."""
     for module in reversed(list(block.modules())):
-        if width := getattr(module, "out_features", None) or getattr(module, "normalized_shape", [None])[-1]:
+        if width := getattr(module, "out_features", None) or _norm_width(module):
             return width
     return None
+
+
+def _norm_width(module: nn.Module) -> int | None:
+    shape = getattr(module, "normalized_shape", None)
+    return shape[-1] if shape else None
 
 
 def _example_shape(module: nn.Module, link: Link, example: Example) -> torch.Size:

@@ -40,7 +40,8 @@ class Decoder(nn.Module):
 
 def encoder(batch_first=True):
     torch.manual_seed(0)
-    return nn.TransformerEncoder(nn.TransformerEncoderLayer(D, 2, 6, 0.0, batch_first=batch_first), 2).eval()
+    layer = nn.TransformerEncoderLayer(D, 2, 6, 0.0, batch_first=batch_first)
+    return nn.TransformerEncoder(layer, 2, enable_nested_tensor=batch_first).eval()
 
 
 def test_each_block_gets_a_layer_of_its_own_width(x):
@@ -71,6 +72,9 @@ def test_the_end_of_a_name_is_enough():
         ({"after": "layers"}, r"pass 'layers\.\*'"),
         ({"after": "layers.*", "head": "layers.0"}, "not both"),
         ({"after": "layers.*", "d_model": [D]}, "1 sizes for 2 modules"),
+        ({"after": "layers.*", "mask": "pad"}, "mask is 'pad', but 'layers.0' takes only 'src', "),
+        ({"after": "layers.*", "mask": True}, "mask is True"),
+        ({"head": "layers.0", "mask": "src_mask"}, "of the blocks in after"),
         ({"after": "dropout1"}, "pass d_model or example_inputs"),
         ({"after": "layers.*", "example_inputs": [1]}, "example_inputs is a list"),
         ({"head": "layers.0.self_attn.out_proj", "example_inputs": torch.ones(B, P, D)}, "no tensor passed"),
@@ -98,7 +102,7 @@ def test_layers_in_pytorchs_encoder_do_not_see_its_padding(batch_first):
         torch.testing.assert_close(padded[1:, :4], swap(model(swap(x[1:, :4]))), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("place", [{"head": "layers.1.linear2"}, {"after": "norm1"}], ids=str)
+@pytest.mark.parametrize("place", [{"head": "layers.1.linear2"}, {"after": "norm1", "mask": False}], ids=str)
 @pytest.mark.parametrize("padding", [None, torch.arange(9) >= torch.tensor([[9], [4]])])
 def test_the_encoders_fast_path_does_not_skip_a_layer_inside_it(place, padding):
     model, x = encoder(), torch.randn(B, 9, D)
