@@ -128,9 +128,9 @@ SOURCES = {
 }
 # fmt: on
 
-DPR_SETS = tuple(SOURCES)[:12]
-PCR_SETS = ("ETTh1", "ETTh2", "ETTm1", "ETTm2", "Weather", *tuple(SOURCES)[12:18])
-MANY_CHANNEL_SETS = ("Electricity203", "Traffic20", "LosSpeed")
+_ETT_SETS = ("ETTh1", "ETTh2", "ETTm1", "ETTm2")
+DPR_SETS = ("ILI", "COVID19", "VIX", "NABCPU", "Sunspots", "Exchange", *_ETT_SETS, "Weather", "BeijingAir")
+PCR_SETS = (*_ETT_SETS, "Weather", "Electricity", "Traffic", "PEMS03", "PEMS04", "PEMS07", "PEMS08")
 
 
 def load(name: str, folder: Path, download: bool = False, seed: int = 0) -> pd.DataFrame:

@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("Wrote", write_pages(done) if folder.resolve() == FOLDER else write_report(done, folder))
         return 0
     chosen = [EXPERIMENTS[name] for name in arguments.experiments or EXPERIMENTS]
-    runs = queue(chosen, "grid" if arguments.command == "grid" else "standard")
+    runs = queue(chosen, whole_grid=arguments.command == "grid")
     sets, seeds = arguments.sets or SOURCES, arguments.seeds or SEEDS
     runs = {run: each for run, each in runs.items() if run.data in sets and run.seed in seeds}
     waiting = [run for run in runs if run not in done]

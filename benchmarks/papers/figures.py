@@ -23,7 +23,8 @@ def claims_figure(results: Results, claims: Sequence[Claim]) -> Figure:
         ("ours, with its 95% interval", [finding.ratio for finding in findings], "o", BLUE),
         ("the paper's", [claim.paper for claim in claims], "x", VERMILION),
     ):
-        axes.plot([(ratio or float("nan")) - 1 for ratio in ratios], rows, marker, color=colour, label=label)
+        changes = [float("nan") if ratio is None else ratio - 1 for ratio in ratios]
+        axes.plot(changes, rows, marker, color=colour, label=label)
     axes.set_xscale("symlog", linthresh=0.05)  # most changes are a few per cent, and some are fifty
     axes.set_xticks([-0.5, -0.2, -0.05, -0.02, 0, 0.02, 0.05, 0.2, 0.5])
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))

@@ -4,11 +4,11 @@ import hashlib
 import itertools
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.datasets import SOURCES, TOY
+from benchmarks.datasets import SOURCES
 
 SEEDS = (0, 1, 2)
 Record = dict[str, Any]
@@ -71,13 +71,6 @@ class Experiment:
     def standard(self) -> list[Run]:
         return [run for stage in self.stages for run in stage]
 
-    @property
-    def toy(self) -> list[Run]:
-        """Each variant of the standard part once, for one epoch of a tiny series."""
-        tiny = {"data": TOY, "horizon": SOURCES[TOY].horizons[0], "seed": 0}
-        runs = (replace(run, options=run.options | {"epochs": 1}, **tiny) for run in self.standard)  # type: ignore[arg-type]
-        return list(dict.fromkeys(runs))
-
 
 def cross(
     variants: Iterable[Variant],
@@ -93,9 +86,9 @@ def cross(
     ]
 
 
-def queue(experiments: Sequence[Experiment], part: str = "standard") -> dict[Run, Experiment]:
-    """Each run of the "standard", "grid" or "toy" part once: stage by stage, and small data sets first."""
-    stages = [each.stages if part == "standard" else [getattr(each, part)] for each in experiments]
+def queue(experiments: Sequence[Experiment], whole_grid: bool = False) -> dict[Run, Experiment]:
+    """Each run once: stage by stage, and small data sets first."""
+    stages = [[each.grid] if whole_grid else each.stages for each in experiments]
     ordered: dict[Run, Experiment] = {}
     for stage in itertools.zip_longest(*stages, fillvalue=()):
         jobs = [(run, each) for each, runs in zip(experiments, stage, strict=True) for run in runs]

@@ -49,8 +49,11 @@ def cells(experiment: Experiment) -> list[Cell]:
 
 def group(results: Results, title: str, runs: Mapping[str, Run]) -> dict[Run, list[object]]:
     """The first cells of a row for each run that has a record: the title, once; its label; its seeds."""
-    found = [(label, run, seeds) for label, run in runs.items() if (seeds := len(results.over_seeds(run)))]
-    return {run: ["" if place else title, label, seeds] for place, (label, run, seeds) in enumerate(found)}
+    starts: dict[Run, list[object]] = {}
+    for label, run in runs.items():
+        if seeds := len(results.over_seeds(run)):
+            starts[run] = ["" if starts else title, label, seeds]
+    return starts
 
 
 def variants_table(

@@ -10,12 +10,20 @@ from benchmarks.papers.plan import Experiment, Run, Setup
 from benchmarks.papers.results import Results, add_record, scratch_in
 
 
-def work(queue: Mapping[Run, Experiment], results: Path, data: Path, **options: bool) -> list[Run]:
+def work(
+    queue: Mapping[Run, Experiment],
+    results: Path,
+    data: Path,
+    download: bool = False,
+    full_size: bool = False,
+) -> list[Run]:
     """Do each run that has no record and no other worker, and return those that failed.
 
-    `options` are `Setup`'s. A run is claimed with a file lock, which the system releases if its worker dies.
+    A run is claimed with a file lock, which the system releases if its worker dies.
     """
-    setup, done, failed = Setup(data, scratch_in(results), **options), Results(results), []
+    setup = Setup(data, scratch_in(results), download, full_size)
+    done = Results(results)
+    failed: list[Run] = []
     waiting = [run for run in queue if run not in done]
     for run in waiting + waiting:  # again at the end, for any whose worker has died meanwhile
         if run in done or run in failed:
@@ -25,7 +33,8 @@ def work(queue: Mapping[Run, Experiment], results: Path, data: Path, **options: 
         except Timeout:
             continue
         with claim:
-            if run in (done := Results(results)):
+            done = Results(results)  # another worker may have finished it meanwhile
+            if run in done:
                 continue
             started = time.perf_counter()
             try:

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from scipy.special import stdtr
 
-from benchmarks.datasets import DPR_SETS, MANY_CHANNEL_SETS, PCR_SETS, SOURCES, load
+from benchmarks.datasets import DPR_SETS, PCR_SETS, SOURCES, load
 from benchmarks.papers import page, tables
 from benchmarks.papers.__main__ import main
 from benchmarks.papers.catalogue import EXPERIMENTS, FIGURES
@@ -111,9 +111,8 @@ def test_the_command_says_where_to_get_absent_data(tmp_path, capsys):
 def test_each_standard_part_lies_in_its_grid_but_for_sets_of_neither_paper():
     assert (len(DPR_SETS), len(PCR_SETS)) == (12, 11)
     for each in EXPERIMENTS.values():
-        assert {run for run in each.standard if run.data not in MANY_CHANNEL_SETS} <= set(each.grid), (
-            each.name
-        )
+        in_a_paper = {run for run in each.standard if run.data != "Electricity203"}
+        assert in_a_paper <= set(each.grid), each.name
 
 
 @pytest.fixture

@@ -37,7 +37,11 @@ def one_thread(set_threads):
     set_threads(1)  # more only wait for each other, at these sizes
 
 
-TOYS = queue(list(EXPERIMENTS.values()), "toy")
+# Each variant once, for one epoch of a tiny series.
+TOYS = {
+    Variant(run.model, run.options).but(epochs=1).on(TOY): experiment
+    for run, experiment in queue(list(EXPERIMENTS.values())).items()
+}
 
 
 @pytest.mark.parametrize("model", dict.fromkeys(run.model for run in TOYS))

@@ -66,8 +66,9 @@ def build_host(name: str, shape: Shape, full_size: bool = False, wider: float = 
 
 
 def _from_basicts(name: str, shape: Shape, full_size: bool, width: int, deeper: int) -> nn.Module:
-    if (apart := str(Path(sys.prefix) / "hosts")) not in sys.path:  # where the Makefile installs it
-        sys.path.append(apart)
+    libraries = str(Path(sys.prefix) / "hosts")  # where the Makefile installs it
+    if libraries not in sys.path:
+        sys.path.append(libraries)
     package = importlib.import_module(f"basicts.models.{name}")
     config = getattr(package, f"{name}Config")(
         input_len=shape.lookback, output_len=shape.horizon, num_features=shape.channels, hidden_size=width,
@@ -83,7 +84,8 @@ def _from_tslib(name: str, shape: Shape, full_size: bool, width: int, deeper: in
         raise ModuleNotFoundError(f"{name} needs TSLIB_DIR to name a checkout of Time-Series-Library")
     if checkout not in sys.path:
         sys.path.append(checkout)
-    (lookback, horizon, channels), (expansion, heads, layers) = shape, (4, 4, 3) if full_size else (2, 2, 1)
+    lookback, horizon, channels = shape
+    expansion, heads, layers = (4, 4, 3) if full_size else (2, 2, 1)
     options = SimpleNamespace(
         task_name="long_term_forecast", seq_len=lookback, pred_len=horizon, enc_in=channels, c_out=channels,
         d_model=width, d_ff=expansion * width, n_heads=heads, e_layers=layers * deeper, dropout=0.1,

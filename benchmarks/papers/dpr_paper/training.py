@@ -68,7 +68,7 @@ def build_forecaster(run: Run, full_size: bool = False) -> Forecaster:
     with seeded(run.seed, _CPU):
         if run.model != "dprnet":
             model = build_host(run.model, shape, full_size, **size)
-            options["adapter"] = layer is not False and (layer or True)
+            options["adapter"] = True if layer == {} else layer
         else:
             sizes = ({"d_model": PAPER_WIDTH} if full_size else FIT_OPTIONS["dprnet"]) | size
             model = DPRNet(lookback, horizon, channels, use_dpr=layer is not False, **sizes, **layer or {})
