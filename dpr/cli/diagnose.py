@@ -7,6 +7,7 @@ volatility (VoV), each a mean over the channels.
 import argparse
 import json
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -59,7 +60,9 @@ def run(args: argparse.Namespace) -> int:
         try:
             diagnosis = examine(file, args.protocol, args.window, options)
         except ValueError as error:
-            raise ValueError(f"{file}: {error}" if several and file not in str(error) else error) from None
+            if several and file not in str(error):
+                raise ValueError(f"{file}: {error}") from None
+            raise
         summaries.append(diagnosis.summary)
         for remark in diagnosis.summary["notes"]:
             note(f"{label}: {remark}")
@@ -71,7 +74,8 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         emit(json.dumps(summaries if several else summaries[0], indent=2, allow_nan=False))
     else:
-        emit("\n".join([_table(labels, summaries), "", _GUIDE, *([_SCORE_GUIDE] if several else [])]))
+        guide = f"{_GUIDE}\n{_SCORE_GUIDE}" if several else _GUIDE
+        emit(f"{_table(labels, summaries)}\n\n{guide}")
     if args.plot:
         save(volatility_figure(panels))
         note(f"Saved the plot as {args.plot}")
@@ -86,20 +90,25 @@ def _labels(files: list[str]) -> list[str]:
 
 def _cells(summary: "Summary") -> dict[str, str]:
     figures = {"ADF p": summary["adf_p"], "entropy": summary["spectral_entropy"], "VoV": summary["vov"]}
-    return {
-        **{key: f"{summary[key]:,}" for key in ("rows", "channels", "window")},
-        **{key: "none" if figure is None else f"{figure:.4f}" for key, figure in figures.items()},
-        **({"score": str(summary["score"])} if "score" in summary else {}),
-    }
+    cells = {key: f"{summary[key]:,}" for key in ("rows", "channels", "window")}
+    for heading, figure in figures.items():
+        cells[heading] = "none" if figure is None else f"{figure:.4f}"
+    if "score" in summary:
+        cells["score"] = str(summary["score"])
+    return cells
 
 
 def _table(labels: list[str], summaries: list["Summary"]) -> str:
     """The highest score first. Names come last, so that a long or wide one cannot shift the figures."""
     pairs = sorted(zip(labels, summaries, strict=True), key=lambda pair: -pair[1].get("score", 0))
-    rows = [([*_cells(summaries[0])], "file"), *(([*_cells(one).values()], label) for label, one in pairs)]
-    return "\n".join(
-        f"{' '.join(cell.rjust(9) for cell in cells)}  {printable(label)}" for cells, label in rows
-    )
+    lines = [_line(_cells(summaries[0]).keys(), "file")]
+    lines += [_line(_cells(summary).values(), label) for label, summary in pairs]
+    return "\n".join(lines)
+
+
+def _line(cells: Iterable[str], label: str) -> str:
+    figures = " ".join(cell.rjust(9) for cell in cells)
+    return f"{figures}  {printable(label)}"
 
 
 def _panel(label: str, diagnosis: "Diagnosis") -> "VolatilityPanel":

@@ -35,6 +35,7 @@ def run(args: argparse.Namespace) -> int:
 
     note(f"Wrote {args.steps:,} rows of {args.channels:,} channels to {out}")
     settings = ("separation", "channels", "steps", "seed", "lookback", "horizon")
-    show = note if atomic_files.descriptor_of(out) == 1 else emit  # or it would end the CSV
+    csv_is_on_stdout = atomic_files.descriptor_of(out) == 1
+    show = note if csv_is_on_stdout else emit
     show(json.dumps(errors | {name: getattr(args, name) for name in settings}))
     return 0

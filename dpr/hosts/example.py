@@ -31,7 +31,7 @@ class Example:
         self.window = model_output.first_window(inputs)
         device = next((p.device for p in model.parameters()), torch.device("cpu"))
         with ExitStack() as stack, torch.no_grad(), seeded(0, device):
-            # Its nested tensors have no shape.
+            # The attention fast path makes nested tensors, which have no shape.
             stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
             torch.backends.mha.set_fastpath_enabled(False)
             for module in model.modules():
@@ -45,13 +45,17 @@ class Example:
                 self.output = model(*inputs) if isinstance(inputs, tuple) else model(inputs)
 
     def likely_heads(self) -> str:
-        """The last linear maps to run. A module around just one comes first: its input may not be flat."""
+        """List the last linear maps to run, each after any module that wraps it and has no other weights.
+
+        Such a wrapper often flattens its input, which therefore shows the axes better.
+        """
         paths = {module: path for path, module in self.model.named_modules() if path}
         heads = []
         for module in reversed(self.entering):
             if module in paths and isinstance(module, (nn.Linear, nn.Conv1d)):
-                weights, outer = set(module.parameters()), modules_along(self.model, paths[module])
-                heads += [m for m in outer if m in paths and set(m.parameters()) == weights]
+                weights = set(module.parameters())
+                along = modules_along(self.model, paths[module])
+                heads += [m for m in along if m in paths and set(m.parameters()) == weights]
         listed = [
             f"{paths[m]!r} gets {self._describe(self.entering[m])}" for m in heads if m in self.entering
         ]
@@ -70,7 +74,8 @@ class Example:
         """The shape, and a layout if its first sizes are those of the example's windows and channels."""
         if self.window is not None and shape:
             batch, _, channels = self.window.shape
-            for axes, sizes in ("B C", (batch, channels)), ("B", (batch,)), ("(B C)", (batch * channels,)):
+            leading = {"B C": (batch, channels), "B": (batch,), "(B C)": (batch * channels,)}
+            for axes, sizes in leading.items():
                 rest = {1: "d", 2: "L d"}.get(len(shape) - len(sizes))
                 if rest and shape[: len(sizes)] == sizes:
                     return f"{list(shape)}, perhaps {argument('layout', f'{axes} {rest}')}"

@@ -9,7 +9,7 @@ import re
 import torch
 from torch import Tensor
 
-_ALIASES = str.maketrans("NPTD", "CLLd")
+_ALIASES = str.maketrans("NPTD", "CLLd")  # other libraries write N for channels, and P or T for tokens
 
 
 class Layout:
@@ -39,21 +39,23 @@ class Layout:
             for index, group in enumerate(self.groups)
             for axis in group
         }
-        self._open = "." in self.groups
-        self._group = self.groups[self.dims["d"]]
-        self._apart = self._group == "d" and bool(self.token)
+        self._open = "." in self.groups  # the number of axes is not fixed
+        self._group = self.groups[self.dims["d"]]  # "d", or d joined with the tokens
+        self._apart = self._group == "d" and bool(self.token)  # tokens and features each have an axis
         self._source = (self.dims[self.token], self.dims["d"]) if self._apart else (self.dims["d"],)
         self._target = (-2, -1) if self._apart else (-1,)
 
     def check(self, x: Tensor) -> None:
-        if x.dim() < len(self.groups) - 1 if self._open else x.dim() != len(self.groups):
+        fits = x.dim() >= len(self.groups) - 1 if self._open else x.dim() == len(self.groups)
+        if not fits:
             raise ValueError(f"the head got shape {list(x.shape)}, which does not fit layout {self.text!r}")
 
     def to_sequences(self, x: Tensor, width: int) -> Tensor:
         """Return a view of x as [..., L, width]."""
         self.check(x)
         group, size = self._group, x.shape[self._source[-1]]
-        if size != width if group == "d" else size % width:
+        fits = size == width if group == "d" else size % width == 0
+        if not fits:
             raise ValueError(
                 f"the head got shape {list(x.shape)}, which does not fit layout {self.text!r} with "
                 f"d = {width}: pass the right layout= and d_model="
@@ -65,7 +67,7 @@ class Layout:
         return x.unflatten(-1, (-1, width)) if group[-1] == "d" else x.unflatten(-1, (width, -1)).mT
 
     def from_sequences(self, y: Tensor, like: Tensor) -> Tensor:
-        """Undo `to_sequences(like)`, down to the strides, by which a matrix product picks its rounding."""
+        """Undo `to_sequences(like)`, and restore its strides, which decide how a matrix product rounds."""
         if not self._apart:
             y = (y if self._group[-1] == "d" else y.mT).flatten(-2)
         if self._source != self._target:

@@ -35,7 +35,7 @@ def is_from(module: nn.Module, library: str) -> bool:
 
 
 def first_parameter(module: nn.Module) -> str:
-    """The keyword for what enters a module."""
+    """The name of the first parameter of the module's `forward`."""
     return next(iter(inspect.signature(module.forward).parameters), "")
 
 

@@ -25,7 +25,7 @@ from dpr.layer import DPR, dpr_layers
 
 _LAYERS: WeakSet[nn.Module] = WeakSet()  # every attached layer, copies included
 _OWNERS: WeakSet[nn.Module] = WeakSet()  # the models that got theirs late, from `attach_dpr`
-_CHECKED: WeakSet[Optimizer] = WeakSet()  # since the last attachment
+_CHECKED: WeakSet[Optimizer] = WeakSet()  # those found not to be stale since the last attachment
 _handle: RemovableHandle | None = None
 
 
@@ -57,23 +57,24 @@ def _remove_hook_if_idle(collecting: bool = False) -> None:
     global _handle
     if _handle is None or list(_LAYERS):
         return
-    # A collection may come in the midst of a step's loop over the hooks, which would raise at the next one.
-    if not (collecting and len(_handle.hooks_dict_ref() or ()) > 1):
+    # Garbage may be collected while a step loops over the hooks. If others follow, a removal would break it.
+    has_other_hooks = len(_handle.hooks_dict_ref() or ()) > 1
+    if not (collecting and has_other_hooks):
         _handle.remove()
         _handle = None
 
 
 def _before_step(*hook_arguments: Any) -> Any:
-    # Eagerly, even in a compiled step. `disable` imports Dynamo, which takes seconds, so it is no decorator.
+    # This runs eagerly even in a compiled step. As a decorator, `disable` would always import Dynamo.
     hook = torch.compiler.disable(_check_and_spare) if torch.compiler.is_compiling() else _check_and_spare
     return hook(*hook_arguments)
 
 
 def _check_and_spare(optimiser: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Hand the step a twin of the optimiser: the same state, but the layers in groups of their own.
+    """Hand the step a twin of the optimiser: the same state, but the layers in groups without decay.
 
-    Schedulers and checkpoints count the groups, so the optimiser's own must stay as they are. Only PyTorch's
-    steps are known to change nothing but the state.
+    Schedulers and checkpoints count the groups, so the optimiser's own must stay as they are. A step from
+    another library might set attributes, which a twin would lose, so it is left alone.
     """
     if optimiser not in _CHECKED:
         _refuse_if_stale(optimiser)

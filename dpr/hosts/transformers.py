@@ -26,7 +26,7 @@ class SavesDPR(Mixin):
             del self.config.dpr
 
     def _init_weights(self: Any, module: Any) -> None:
-        """`from_pretrained` calls this for what a checkpoint lacks, and keeps it from what was loaded."""
+        """`from_pretrained` calls this to fill what a checkpoint lacks, and protects the loaded weights."""
         super()._init_weights(module)  # type: ignore[misc]
         if isinstance(module, DPR) and self._dpr_attachment.unset:
             module.reset_parameters()
@@ -38,7 +38,7 @@ class SavesDPR(Mixin):
 
     def __delattr__(self: Any, name: str) -> None:
         super().__delattr__(name)
-        if name == "peft_config":  # and to one that it has merged or unloaded
+        if name == "peft_config":  # the last thing that peft does to a model that it merges or unloads
             self._dpr_attachment.relink(self, ())
 
 

@@ -36,8 +36,9 @@ class DecomposedLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         horizon, lookback = self.trend_weight.shape
         eager_inference = not (self.training or torch.compiler.is_compiling() or torch.jit.is_tracing())
+        # For a few windows, folding the weights would take more multiplications than it saves.
         if eager_inference and x.numel() * (lookback + horizon) < horizon * lookback**2:
-            trend = F.linear(x, self.averaging)  # for a few windows, the fold would be most of the work
+            trend = F.linear(x, self.averaging)
             return F.linear(trend, self.trend_weight) + F.linear(x - trend, self.remainder_weight, self.bias)
         weight = self.remainder_weight + (self.trend_weight - self.remainder_weight) @ self.averaging
         return F.linear(x, weight, self.bias)

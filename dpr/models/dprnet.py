@@ -16,7 +16,6 @@ class Block(nn.Module):
     def __init__(self, d_model: int, hidden: int, dropout: float, residual: bool, dpr: nn.Module) -> None:
         super().__init__()
         self.residual = residual
-        # As `conv2d`, oneDNN runs these products a little faster, but their weight gradients far slower.
         self.mlp = nn.Sequential(
             nn.LayerNorm(d_model),
             nn.Linear(d_model, hidden),
@@ -42,7 +41,8 @@ class DPRNet(nn.Module):
         d_model: the features of a patch.
         num_blocks: the depth of the stack.
         expansion: the MLP's hidden size, as a multiple of `d_model`.
-        dropout: after the embedding and after each MLP's GELU.
+        dropout: after the embedding and after each MLP's GELU. The default gave the lowest validation MSE
+            on ETTh1, and cost up to 2.8% of MAE on small data sets.
         residual: a block returns z + DPR(LN(z)), as in the paper. The default is DPR(LN(z)), as in its
             authors' code, which did better on validation data.
         use_dpr: False leaves the DPR layers out and changes nothing else.
@@ -79,8 +79,8 @@ class DPRNet(nn.Module):
         for _ in range(num_blocks):
             # Built even when left out, so that one seed gives the other weights the same values either way.
             dpr = DPR(d_model, backend=backend, **layer_options)
-            kept = dpr if use_dpr else nn.Identity()
-            self.blocks.append(Block(d_model, expansion * d_model, dropout, residual, kept))
+            recalibration = dpr if use_dpr else nn.Identity()
+            self.blocks.append(Block(d_model, expansion * d_model, dropout, residual, recalibration))
         self.head = nn.Linear(self.embed.num_patches * d_model, horizon)
 
     def add_channels(self, count: int) -> None:

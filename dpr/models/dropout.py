@@ -18,12 +18,14 @@ class Dropout(nn.Dropout):
             return super().forward(x)
         if x.numel() * self.p < _FEWEST_DROPPED:
             return super().forward(x)
-        return (x.reshape(-1) * (1 / (1 - self.p))).index_fill_(0, _dropped(x.numel(), self.p), 0).view_as(x)
+        scaled = x.reshape(-1) * (1 / (1 - self.p))
+        return scaled.index_fill_(0, _dropped(x.numel(), self.p), 0).view_as(x)
 
 
 def _dropped(size: int, p: float) -> Tensor:
     """Positions in range(size), each there with probability p: the gaps between them are geometric."""
-    draws = int(size * p + 8 * math.sqrt(size * p))  # too few once in 1e14 calls
+    draws = int(size * p + 8 * math.sqrt(size * p))  # eight deviations to spare: too few once in 1e14 calls
     uniform = torch.rand(draws, dtype=torch.float32, device="cpu")
-    positions = uniform.neg_().log1p_().div_(math.log1p(-p)).long().add_(1).cumsum(0).sub_(1)
-    return positions.where(positions < size, positions[0])
+    gaps = uniform.neg_().log1p_().div_(math.log1p(-p)).long().add_(1)  # 1 + log(1 - u) / log(1 - p)
+    positions = gaps.cumsum(0).sub_(1)
+    return positions.where(positions < size, positions[0])  # spare draws drop the first position again

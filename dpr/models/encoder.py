@@ -32,7 +32,8 @@ class EncoderLayer(nn.Module):
         self.dropout = Dropout(dropout)
 
     def forward(self, h: Tensor) -> Tensor:
-        heads = self.qkv(h.flatten(0, -3)).unflatten(-1, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4)
-        attended = F.scaled_dot_product_attention(*heads.unbind()).transpose(1, 2).reshape(h.shape)
+        qkv = self.qkv(h.flatten(0, -3)).unflatten(-1, (3, self.num_heads, -1))
+        query, key, value = qkv.permute(2, 0, 3, 1, 4).unbind()  # each [sequences, heads, tokens, d / heads]
+        attended = F.scaled_dot_product_attention(query, key, value).transpose(1, 2).reshape(h.shape)
         h = self.attention_norm(h + self.dropout(self.mix(attended)))
         return self.mlp_norm(h + self.dropout(self.mlp(h)))

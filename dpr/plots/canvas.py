@@ -85,22 +85,24 @@ def numbers(data: pd.Series | pd.DataFrame) -> np.ndarray:
 def draw_line(axes: Axes, series: pd.Series, **style: Any) -> None:
     """Draw a series of any length. Missing values leave a gap."""
     values = numbers(series)
-    rows = _outline(values)
+    rows = _extreme_rows(values)
     present = np.pad(np.isfinite(values[rows]), 1)
     alone = present[1:-1] & ~present[:-2] & ~present[2:]  # a line would not show these at all
     dots = {"marker": "o", "markersize": 3, "markevery": alone.tolist()} if alone.any() else {}
     axes.plot(positions(series.index[rows]), values[rows], **dots, **style)
 
 
-def _outline(values: np.ndarray) -> np.ndarray:
+def _extreme_rows(values: np.ndarray) -> np.ndarray:
     """The rows of the lowest and highest value in each column of pixels: the same picture, spikes and all."""
     size = math.ceil(len(values) / COLUMNS)
     if size <= 2:
         return np.arange(len(values))
     columns = np.pad(values, (0, -len(values) % size), constant_values=np.nan).reshape(-1, size)
     missing = np.isnan(columns)
-    extremes = np.where(missing, np.inf, columns).argmin(1), np.where(missing, -np.inf, columns).argmax(1)
-    return np.unique(np.stack(extremes) + np.arange(0, len(values), size))
+    lowest = np.where(missing, np.inf, columns).argmin(1)
+    highest = np.where(missing, -np.inf, columns).argmax(1)
+    starts = np.arange(0, len(values), size)
+    return np.union1d(starts + lowest, starts + highest)
 
 
 class _SpacedDates(AutoDateLocator):
@@ -109,7 +111,8 @@ class _SpacedDates(AutoDateLocator):
     def __call__(self) -> list[float]:
         ticks = np.asarray(super().__call__())
         gaps = np.diff(ticks)
-        return [*ticks[:-1][gaps > 0.6 * gaps.max(initial=0)], *ticks[-1:]]
+        has_room = gaps > 0.6 * gaps.max(initial=0)
+        return [*ticks[:-1][has_room], *ticks[-1:]]
 
 
 class _WholeValues(Formatter):
@@ -124,8 +127,12 @@ class _WholeValues(Formatter):
     def format_ticks(self, values: Sequence[float]) -> list[str]:
         if len(values) < 2 or values[0] == values[1]:
             return [self(value) for value in values]
-        # Ticks are 1, 2 or 5 times a power of ten apart; the 1.1 makes up for rounding.
+        # The powers of ten of the last and the first digit to show. Ticks are 1, 2 or 5 times the former
+        # apart, and the factors make up for rounding.
         last = math.floor(math.log10(1.1 * abs(values[1] - values[0])))
         first = math.floor(math.log10(1.000001 * max(map(abs, values))))
-        form = f"z{self.thousands}.{max(0, -last)}f" if -6 < last < 6 else f".{max(0, first - last)}e"
-        return [self.fix_minus(format(value, form)) if value or "f" in form else "0" for value in values]
+        if -6 < last < 6:
+            labels = [f"{value:z{self.thousands}.{max(0, -last)}f}" for value in values]
+        else:
+            labels = [f"{value:.{max(0, first - last)}e}" if value else "0" for value in values]
+        return [self.fix_minus(label) for label in labels]

@@ -50,9 +50,10 @@ def _by_mixture(values: np.ndarray) -> np.ndarray:
 def _label_channels(axes: Axes, names: pd.Index, values: np.ndarray) -> None:
     rows = np.arange(len(names)) + 0.5
     axes.set_yticks(rows, [""] * len(names))
-    for label, name in zip(labels := axes.get_yticklabels(), names, strict=True):
+    labels = axes.get_yticklabels()
+    for label, name in zip(labels, names, strict=True):
         set_label(label, name, room=36)
-    axes.set_yticks(rows, [label.get_text() for label in labels])
+    axes.set_yticks(rows, [label.get_text() for label in labels])  # or drawing would blank them again
     if values.shape[1] <= _MOST_EXPERTS_WITH_FIGURES:
         for row, expert in np.argwhere(values >= 0.005):
             weight = values[row, expert]
@@ -64,9 +65,8 @@ def _label_groups(axes: Axes, values: np.ndarray) -> None:
     experts, starts, sizes = np.unique(values.argmax(axis=1), return_index=True, return_counts=True)
     for start in starts[1:]:
         axes.axhline(start, color="0.4", linewidth=0.5)
-    roomy = sizes * _MOST_NAMES >= len(values)
-    labels = [
-        f"expert {expert + 1}: {size:,}" for expert, size in zip(experts[roomy], sizes[roomy], strict=True)
-    ]
-    axes.set_yticks((starts + sizes / 2)[roomy], labels)
+    fits_label = sizes * _MOST_NAMES >= len(values)
+    groups = zip(experts[fits_label], sizes[fits_label], strict=True)
+    labels = [f"expert {expert + 1}: {size:,}" for expert, size in groups]
+    axes.set_yticks((starts + sizes / 2)[fits_label], labels)
     axes.set_ylabel(f"{len(values):,} channels, grouped by their heaviest expert")

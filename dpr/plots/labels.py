@@ -11,7 +11,7 @@ from dpr.common.messages import printable
 
 def set_label(artist: Text, text: object, room: int) -> None:
     """Make `artist` show `text` as it is, in about `room` letters' width."""
-    # Cutting first keeps a name of a million characters cheap; spelling out can make it too long again.
+    # Cutting first keeps a huge name cheap. Each round of escapes lengthens it, so it is cut again.
     label = _shortened(printable(_shortened(str(text), room)), room)
     families = {character: _family_with(character) for character in label if not character.isascii()}
     for character, family in families.items():

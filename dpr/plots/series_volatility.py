@@ -35,7 +35,7 @@ def volatility_figure(panels: Sequence[VolatilityPanel], *, title: str = "") -> 
     if not panels:
         raise ValueError("there is no series to draw")
     shown = panels[:_MOST_PANELS]
-    columns = 1 if len(shown) <= 2 else 2 if len(shown) <= 8 else 3
+    columns = _columns_for(len(shown))
     figure = new_figure(max(10, 5.6 * columns), 1.4 + 2.4 * math.ceil(len(shown) / columns), title)
     for panel, left in zip(shown, add_panels(figure, len(shown), columns), strict=True):
         right = style_line_axes(left.twinx())
@@ -62,3 +62,9 @@ def volatility_figure(panels: Sequence[VolatilityPanel], *, title: str = "") -> 
         frameon=False,
     )
     return figure
+
+
+def _columns_for(panels: int) -> int:
+    if panels <= 2:
+        return 1
+    return 2 if panels <= 8 else 3

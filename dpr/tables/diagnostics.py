@@ -30,6 +30,7 @@ MEASURES = ("adf_p", "spectral_entropy", "vov")
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 12, 256
 _ADF_POINTS, _ADF_LAGS = 2000, 10
 _ROUNDING = 1e-10  # of a standardised channel: a residual below it is no noise
+_MORE_ROWS_THAN_ANY_FILE = 2**40
 
 
 class Diagnosis(NamedTuple):
@@ -88,8 +89,8 @@ def examine(data: Data, protocol: str | None, window: int | None, options: ReadO
         check_counts(2, window=window)
     file = str(data) if isinstance(data, str | Path) else None
     table = as_table(data, options=options, as_benchmark=protocol is not None)
-    # Of a file without end, a protocol takes only the rows of a benchmark with fixed borders.
-    last_row = split_rows(2**40, 1, 1, protocol, file).test.stop
+    # A benchmark with fixed borders, such as ETT, ends at its test rows. Any other file is taken whole.
+    last_row = split_rows(_MORE_ROWS_THAN_ANY_FILE, 1, 1, protocol, file).test.stop
     values, names = table.values[:last_row], table.names
 
     counts = np.isfinite(values).sum(axis=0)
@@ -117,6 +118,8 @@ def examine(data: Data, protocol: str | None, window: int | None, options: ReadO
         "left out, as constant": constant,
         "left out of the ADF test, having no noise": list(figures.index[figures["adf_p"].isna()]),
     }
+    notes = [str(note) for note in table.notes]
+    notes += [f"{reason}: {listed(channels)}" for reason, channels in left_out.items() if channels]
     means = figures.mean()
     summary: Summary = {
         **{name: None if math.isnan(means[name]) else float(means[name]) for name in MEASURES},
@@ -124,21 +127,18 @@ def examine(data: Data, protocol: str | None, window: int | None, options: ReadO
         "rows": len(values),
         "channels": len(measured),
         "window": window,
-        "notes": [
-            *map(str, table.notes),
-            *(f"{why}: {listed(which)}" for why, which in left_out.items() if which),
-        ],
+        "notes": notes,
     }
     typical = (figures["vov"] - means["vov"]).abs().idxmin()
     return Diagnosis(summary, *_with_deviation(table.series(str(typical)).iloc[:last_row], window))
 
 
 def _default_window(times: pd.Index, values: int) -> int:
-    a_day = 0
+    steps_per_day = 0
     if isinstance(times, pd.DatetimeIndex) and len(times := times.unique()) > 1:
-        a_day = round(np.timedelta64(1, "D") / np.median(np.diff(times.to_numpy("M8[us]"))))
+        steps_per_day = round(np.timedelta64(1, "D") / np.median(np.diff(times.to_numpy("M8[us]"))))
     # In a file of a few windows the deviation would have no room to vary.
-    return max(_SHORTEST_WINDOW, min(a_day, _LONGEST_WINDOW, values // 4))
+    return max(_SHORTEST_WINDOW, min(steps_per_day, _LONGEST_WINDOW, values // 4))
 
 
 def _standardised(column: np.ndarray) -> np.ndarray | None:
@@ -153,7 +153,7 @@ def _standardised(column: np.ndarray) -> np.ndarray | None:
 
 
 def _measure(channel: np.ndarray, window: int) -> tuple[float, float, float]:
-    # A filled gap would pass for a calm spell, so only the spectrum, which needs even steps, gets any.
+    # A filled gap would pass for a calm spell, so gaps are filled only for the spectrum, which needs it.
     rows = np.flatnonzero(~np.isnan(channel))
     observed = channel[rows]
     deviation = rolling_deviation(observed, window)

@@ -15,7 +15,7 @@ from torch import Tensor
 from dpr.common.atomic_files import atomic_write
 from dpr.training.state_dicts import storable_copies
 
-_WORK_PER_SAVE = 20  # epochs shorter than this many saves are not all saved
+_TIME_PER_SAVE = 20  # saves are this many times their own duration apart, so they take at most 5% of a run
 
 
 class Checkpoint:
@@ -23,7 +23,7 @@ class Checkpoint:
 
     def __init__(self, path: Path, settings: object, inputs: Iterable[Tensor]) -> None:
         self.path = path
-        self._run = _digest(repr(settings), inputs)
+        self._run_digest = _digest(repr(settings), inputs)
         self._next_save = 0.0
 
     def read(self) -> tuple[dict[str, Any], dict[str, Tensor]] | None:
@@ -33,12 +33,12 @@ class Checkpoint:
             with safetensors.safe_open(self.path, "pt") as file:
                 header = file.metadata() or {}
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-            whole = header["sha256"] == _checksum(header["run"] + header["record"], tensors)
+            intact = header["sha256"] == _checksum(header["run"] + header["record"], tensors)
         except (safetensors.SafetensorError, KeyError):
-            whole = False
-        if not whole:
+            intact = False
+        if not intact:
             raise ValueError(f"cannot resume: {self.path} is damaged; delete it to start again")
-        if header["run"] != self._run:
+        if header["run"] != self._run_digest:
             raise ValueError(f"cannot resume: {self.path} was written for other data or other settings")
         return json.loads(header["record"]), tensors
 
@@ -49,10 +49,11 @@ class Checkpoint:
         started = time.monotonic()
         copies = storable_copies(tensors)
         text = json.dumps(record)
-        header = {"run": self._run, "record": text, "sha256": _checksum(self._run + text, copies)}
+        checksum = _checksum(self._run_digest + text, copies)
+        header = {"run": self._run_digest, "record": text, "sha256": checksum}
         with atomic_write(self.path) as file:
             file.write(safetensors.torch.save(copies, header))
-        self._next_save = started + _WORK_PER_SAVE * (time.monotonic() - started)
+        self._next_save = started + _TIME_PER_SAVE * (time.monotonic() - started)
 
 
 def _checksum(text: str, tensors: Mapping[str, Tensor]) -> str:

@@ -26,12 +26,13 @@ class _WithPenalty(nn.Module):
 
 class Learner:
     def __init__(self, model: nn.Module, recipe: Recipe, learning_rate: float) -> None:
-        self.model, self.recipe, self.steps = model, recipe, 0
+        self.model, self.recipe = model, recipe
+        self.steps = 0
         self.average, self.best = copy_module(model), copy_module(model)
         self._trained = [p for p in model.parameters() if p.requires_grad]
         if not self._trained:
             raise ValueError("the model has no parameter to train")
-        self._means = [p for p in self.average.parameters() if p.requires_grad]
+        self._averaged = [p for p in self.average.parameters() if p.requires_grad]
         self._optimiser = adam(self._trained, learning_rate)
         self._network = distributed.synchronised(_WithPenalty(model))
 
@@ -44,12 +45,15 @@ class Learner:
         count = weights.sum()
         if (processes := distributed.size()) > 1:
             rank = distributed.rank()
-            # A process with no window of its own must still take part, so it gives one no weight.
-            mine, factor = (slice(rank, None, processes), processes) if rank < len(inputs) else (slice(1), 0)
-            inputs, targets, weights = inputs[mine], targets[mine], weights[mine] * factor
+            if rank < len(inputs):
+                share, factor = slice(rank, None, processes), processes  # DDP divides by their number
+            else:  # a process with no window of its own must still take part, so it gives one no weight
+                share, factor = slice(1), 0
+            inputs, targets, weights = inputs[share], targets[share], weights[share] * factor
         forecast, penalty = self._network(inputs)
         error = ((forecast - targets.nan_to_num()).abs() * weights).sum()
-        (error / count.clamp(min=1) + self.recipe.orthogonal_weight * penalty).backward()
+        loss = error / count.clamp(min=1) + self.recipe.orthogonal_weight * penalty
+        loss.backward()
         self._optimiser.step()
         self._optimiser.zero_grad()
         self._update_average()
@@ -60,12 +64,13 @@ class Learner:
         self.steps += 1
         # A shorter memory at first, or a short run would average in mostly the random start.
         weight = max(1 - self.recipe.averaging, 2 / (self.steps + 1))
-        for mean, parameter in zip(self._means, self._trained, strict=True):
-            mean.lerp_(parameter, weight)
+        for averaged, parameter in zip(self._averaged, self._trained, strict=True):
+            averaged.lerp_(parameter, weight)
         for kept, buffer in zip(self.average.buffers(), self.model.buffers(), strict=True):
             kept.copy_(buffer)
 
     def keep_average(self) -> None:
+        """Note the present average as the best so far."""
         self.best.load_state_dict(self.average.state_dict())
 
     def tensors(self) -> dict[str, Tensor]:

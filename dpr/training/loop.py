@@ -4,7 +4,7 @@ import math
 import sys
 import warnings
 from dataclasses import asdict, dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +26,7 @@ _FURTHER_STEPS = 100
 
 @dataclass
 class History:
-    epochs: list[dict[str, float]] = field(default_factory=list)  # "train_mae", "validation_mse", "..._mae"
+    epochs: list[dict[str, float]] = field(default_factory=list)  # the errors after each
     best_epoch: int = 0  # counted from 1
 
 
@@ -46,37 +46,41 @@ def train(
     one that is there, and ends as it would have without the break. In a process group, every process must
     call this, and only the leader's `resume` counts.
     """
-    seed, schedule = torch.initial_seed(), recipe.schedule(len(training), training.view.shape[-1])
-    learner, history = Learner(model, recipe, schedule.learning_rate), History()
+    seed = torch.initial_seed()
+    schedule = recipe.schedule(len(training), channels=training.view.shape[-1])
+    learner = Learner(model, recipe, schedule.learning_rate)
+    history = History()
     file = None
     if checkpoint:
         data = [*_rows(training), *_rows(validation)]
         file = Checkpoint(checkpoint, (seed, recipe, model), [*model.state_dict().values(), *data])
         if saved := distributed.from_leader(lambda: file.read() if resume else None):
-            history = History(**saved[0])
-            learner.restore(saved[1])
+            record, tensors = saved
+            history = History(**record)
+            learner.restore(tensors)
 
     shown = progress and distributed.is_leader()
     with _progress_bar(learner.steps, schedule.epochs * schedule.steps_per_epoch, shown) as bar:
         while (done := len(history.epochs)) < min(schedule.epochs, history.best_epoch + schedule.patience):
             train_mae = _run_epoch(learner, training, schedule.batch_size, _derived_seed(seed, done), bar)
             scores = distributed.from_leader(lambda: score(learner.average, validation, schedule.batch_size))
-            record = {
+            errors = {
                 "train_mae": train_mae,
                 "validation_mse": scores["mse"],
                 "validation_mae": scores["mae"],
             }
-            if not all(map(math.isfinite, record.values())):
+            if not all(map(math.isfinite, errors.values())):
                 _report_divergence(history)
                 break
-            if not done or scores["mae"] < _best_mae(history):
+            if done == 0 or scores["mae"] < _best_mae(history):
                 history.best_epoch = done + 1
                 learner.keep_average()
-            history.epochs.append(record)
+            history.epochs.append(errors)
             if file and distributed.is_leader() and file.is_due():
                 file.write(asdict(history), learner.tensors())
-            bar.set_postfix_str(f"epoch {done + 1}, best validation MAE {_best_mae(history):.4f}", False)
-        bar.total = bar.n  # stopping early is finishing
+            status = f"epoch {done + 1}, best validation MAE {_best_mae(history):.4f}"
+            bar.set_postfix_str(status, refresh=False)
+        bar.total = bar.n  # so that the bar is full after an early stop
 
     # The leader's batch statistics are the ones that were validated.
     model.load_state_dict(distributed.from_leader(learner.best.cpu().state_dict))
@@ -88,8 +92,10 @@ def train(
 def train_further(model: nn.Module, windows: Windows, recipe: Recipe, plan: Schedule, done: int) -> nn.Module:
     """Return a copy of a `model` that was trained for `done` epochs, after gentle steps on `windows`."""
     learner = Learner(copy_module(model).train(), recipe, plan.learning_rate / 3)
-    steps, order = min(_FURTHER_STEPS, done * plan.steps_per_epoch), torch.Generator().manual_seed(0)
-    for batch in islice((b for _ in range(steps) for b in windows.batches(plan.batch_size, order)), steps):
+    steps = min(_FURTHER_STEPS, done * plan.steps_per_epoch)
+    shuffle = torch.Generator().manual_seed(0)
+    epochs = (windows.batches(plan.batch_size, shuffle) for _ in range(steps))  # more than enough
+    for batch in islice(chain.from_iterable(epochs), steps):
         learner.step(*batch)
     return learner.average.eval()
 
@@ -105,7 +111,8 @@ def _run_epoch(learner: Learner, windows: Windows, batch_size: int, seed: int, b
             totals += learner.step(*batch)
             bar.update()
     distributed.average_in_place(totals)
-    return float(totals[0] / totals[1])
+    error, count = totals
+    return float(error / count)
 
 
 def _derived_seed(seed: int, *purpose: int) -> int:

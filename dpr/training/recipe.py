@@ -9,8 +9,10 @@ from dpr.common.checks import check_counts, check_range
 # An epoch of a short series is a handful of steps, so both limits on training have a floor in steps.
 _DEFAULT_EPOCHS, _DEFAULT_STEPS = 20, 1000
 _PATIENCE_STEPS = 100
+_USUAL_RATE = 1e-3
 # With fewer training series than this (windows times channels), the usual rate is too slow to finish.
-_FEW_SERIES, _RATE_FOR_FEW, _USUAL_RATE = 20_000, 4e-3, 1e-3
+_FEW_SERIES = 20_000
+_RATE_FOR_FEW = 4e-3  # it lowered the validation error on five small data sets, and not on ETTh1
 
 
 class Schedule(NamedTuple):
@@ -44,10 +46,14 @@ class Recipe:
     orthogonal_weight: float = 1e-4
 
     def __post_init__(self) -> None:
-        optional = {"epochs": self.epochs, "batch_size": self.batch_size}
-        check_counts(patience=self.patience, **{k: v for k, v in optional.items() if v is not None})
-        rate = 0 if self.learning_rate is None else self.learning_rate
-        check_range(0, learning_rate=rate, orthogonal_weight=self.orthogonal_weight)
+        if self.epochs is not None:
+            check_counts(epochs=self.epochs)
+        if self.batch_size is not None:
+            check_counts(batch_size=self.batch_size)
+        if self.learning_rate is not None:
+            check_range(0, learning_rate=self.learning_rate)
+        check_counts(patience=self.patience)
+        check_range(0, orthogonal_weight=self.orthogonal_weight)
         check_range(0, 1, averaging=self.averaging)
 
     def windows_per_batch(self, channels: int) -> int:

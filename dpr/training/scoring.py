@@ -19,30 +19,38 @@ class Errors:
 
     def __init__(self, windows: Windows) -> None:
         self._has_gaps = windows.has_gaps
-        self._sums = windows.view.new_zeros(3, dtype=torch.float64)
-        self._by_channel = windows.view.new_zeros(3, windows.view.shape[2], dtype=torch.float64)
+        channels = windows.view.shape[2]
+        self._squared = windows.view.new_zeros(channels, dtype=torch.float64)
+        self._absolute = torch.zeros_like(self._squared)
+        self._known_targets = torch.zeros_like(self._squared)
+        self._scored_windows = windows.view.new_zeros((), dtype=torch.int64)
 
     def add(self, errors: Tensor, targets: Tensor) -> None:
-        sums, known = self._sums, errors.new_tensor(errors[..., 0].numel(), dtype=torch.int64)
-        sums[2] += len(errors)
+        """Count a batch's absolute errors, [B, H, C]."""
+        windows, horizon, _ = errors.shape
+        self._known_targets += windows * horizon
+        self._scored_windows += windows
         if self._has_gaps:  # masked by the targets, so that a NaN forecast still shows
             missing = targets.isnan()
-            errors, known = errors.masked_fill(missing, 0), known - missing.sum((0, 1))
-            sums[2] -= missing.flatten(1).all(1).count_nonzero()
+            errors = errors.masked_fill(missing, 0)
+            self._known_targets -= missing.sum((0, 1))
+            self._scored_windows -= missing.flatten(1).all(1).count_nonzero()
         errors = errors.double()
-        self._by_channel[2] += known
-        for row, terms in enumerate((errors.square(), errors)):
-            sums[row] += terms.sum()
-            self._by_channel[row] += terms.sum((0, 1))
+        self._squared += errors.square().sum((0, 1))
+        self._absolute += errors.sum((0, 1))
 
     def means(self) -> dict[str, float]:
         """The MSE, the MAE, and the number of windows that have a known target."""
-        mse, mae = (self._sums[:2] / self._by_channel[2].sum()).tolist()
-        return {"mse": mse, "mae": mae, "windows": int(self._sums[2])}
+        count = self._known_targets.sum()
+        return {
+            "mse": float(self._squared.sum() / count),
+            "mae": float(self._absolute.sum() / count),
+            "windows": int(self._scored_windows),
+        }
 
     def by_channel(self) -> np.ndarray:
         """Each channel's MSE and MAE, [2, C]."""
-        return (self._by_channel[:2] / self._by_channel[2]).cpu().numpy()
+        return (torch.stack([self._squared, self._absolute]) / self._known_targets).cpu().numpy()
 
 
 @torch.no_grad()
@@ -53,7 +61,8 @@ def errors_of(
     model.eval()
     sums = Errors(windows)
     for inputs, targets in windows.batches(batch_size):
-        errors = (model(inputs.clone() if observe else inputs) - targets).abs_()  # it may write to them
+        forecast = model(inputs.clone() if observe else inputs)  # a user's model may write to its inputs
+        errors = (forecast - targets).abs_()
         if observe:
             observe(inputs, errors)
         sums.add(errors, targets)
@@ -78,7 +87,7 @@ class DPRWatch(contextlib.ExitStack):
 
     def _record(self, layer: DPR, arguments: tuple[Tensor, ...], keywords: dict[str, Any]) -> None:
         x = arguments[0] if arguments else keywords["x"]
-        modulation = layer.modulation(x)
+        modulation = layer.modulation(x, mask=keywords.get("mask"))
         self._backends.add(layer.backend_for(x))
         self._total += modulation.abs().sum().item()
         self._count += modulation.numel()

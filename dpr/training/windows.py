@@ -53,6 +53,11 @@ class Scaler(NamedTuple):
         return scaled.cpu().double().numpy() * self.std + self.mean
 
 
+class _Gaps(NamedTuple):
+    bridged: Tensor  # the series with its gaps interpolated
+    latest: Tensor  # the row of each cell's latest known value, or -1
+
+
 class Windows:
     """Every run of `lookback + horizon` rows of a [rows, C] series, as one view. Only a batch is copied.
 
@@ -86,7 +91,7 @@ class Windows:
         known = ~self.series[rows.start : rows.stop].isnan()
         if self._gaps is not None:  # a value counts if its channel had started in the last window to hold it
             ends = torch.arange(len(rows), device=known.device).clamp(max=len(self) - 1) + rows.start - 1
-            known &= self._gaps[1][ends] >= 0
+            known &= self._gaps.latest[ends] >= 0
         return int(known.count_nonzero())
 
     def within(self, rows: slice) -> Self:
@@ -119,19 +124,19 @@ class Windows:
             return inputs, targets
         bridged, latest = self._gaps
         rows = self._first + indices[:, None] + torch.arange(self.lookback, device=indices.device)  # [B, L]
-        last = latest[rows[:, -1]].long()  # [B, C]
-        started = last >= 0
-        held = bridged.gather(0, last.clamp(min=0)).where(started, 0)
-        inputs = bridged[rows].where(rows[..., None] <= last[:, None], held[:, None])
+        last_known = latest[rows[:, -1]].long()  # [B, C]
+        started = last_known >= 0
+        held = bridged.gather(0, last_known.clamp(min=0)).where(started, 0)
+        # Past the last known row, the bridge leads to a value that the window has not seen yet.
+        inputs = bridged[rows].where(rows[..., None] <= last_known[:, None], held[:, None])
         return inputs, targets.where(started[:, None], torch.nan)
 
 
-def _bridge(series: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the series with its gaps interpolated, and the row of each cell's latest value, or -1."""
+def _bridge(series: Tensor) -> _Gaps:
     bridged = series.cpu().numpy().copy()
     known, rows = ~np.isnan(bridged), np.arange(len(series), dtype=np.int32)
     for channel in np.flatnonzero(known.any(0) & ~known.all(0)):
         there = known[:, channel]
         bridged[:, channel] = np.interp(rows, rows[there], bridged[there, channel])
     latest = np.maximum.accumulate(np.where(known, rows[:, None], -1))
-    return torch.from_numpy(bridged).to(series.device), torch.from_numpy(latest).to(series.device)
+    return _Gaps(torch.from_numpy(bridged).to(series.device), torch.from_numpy(latest).to(series.device))
