@@ -9,9 +9,11 @@ import json
 from pathlib import Path
 from typing import Any
 
+from dpr.cli.csv_output import as_csv, check_output
 from dpr.cli.save_run import save_run
 from dpr.cli.table_flags import LEVELS, add_read_flags, read_options
 from dpr.cli.terminal import note
+from dpr.common.atomic_files import write_csv
 
 _RECIPE = {
     "epochs": (int, "the most passes over the data; training may stop sooner"),
@@ -31,8 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--lookback", metavar="L", type=int, help="rows a forecast is made from (chosen to suit the file)")
     add("--level", help="the pictured interval's level, in %% (80); several as 80,95", **LEVELS)
     add("--protocol", choices=("paper", "tslib"), help="split a benchmark as these do (otherwise 7:1:2)")
+    add("--backtest", metavar="CSV", type=Path, help="write the test rows' forecasts and actual values here")
     add("--resume", action="store_true", help="go on with a run that was stopped")
-    add("--overwrite", action="store_true", help="replace a run that is already in RUN")
+    add("--overwrite", action="store_true", help="replace a run in RUN, and the backtest's file")
     add("--no-plots", action="store_true", help="leave no pictures in RUN")
 
     add = parser.add_argument_group("the model").add_argument
@@ -56,6 +59,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.backtest:
+        others = {"the table to learn from": args.file, "one of the run's files": args.out / "series.csv"}
+        check_output(args.backtest, "the backtest", others, args.overwrite)
     from dpr.forecaster import Forecaster
     from dpr.forecaster.networks import choose_device
     from dpr.forecaster.run_format import checkpoint_in
@@ -69,12 +75,10 @@ def run(args: argparse.Namespace) -> int:
             forecaster = Forecaster(args.horizon, args.lookback, args.model, device=device, **_settings(args))
             table = as_table(args.file, options=read_options(args), as_benchmark=args.protocol is not None)
             resume = writer is not None and writer.resuming
-            if writer and args.resume:
-                note(
-                    "Resuming from the checkpoint"
-                    if resume
-                    else "No checkpoint to resume from; starting anew"
-                )
+            if resume:
+                note("Resuming from the checkpoint")
+            elif writer and args.resume:
+                note("No checkpoint to resume from; starting anew")
             checkpoint = checkpoint_in(args.out)
             try:
                 forecaster.fit(
@@ -84,6 +88,9 @@ def run(args: argparse.Namespace) -> int:
                 raise ValueError(error) from error
         if writer:
             save_run(forecaster, writer, None if args.no_plots else table, args.level or 80)
+        if writer and args.backtest:
+            text = as_csv(forecaster.backtest(table).set_index("origin"))
+            write_csv(args.backtest, [text.encode()], args.overwrite)
     return 0
 
 

@@ -4,22 +4,14 @@ The forecast is CSV on standard output: the time first, and then the file's colu
 """
 
 import argparse
-import csv
-import functools
-import io
-import os
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from dpr.cli.csv_output import as_csv, check_output
 from dpr.cli.table_flags import LEVELS, add_read_flags, read_keywords
 from dpr.cli.terminal import emit, note
 from dpr.common import atomic_files
-from dpr.common.messages import as_cell, listed
-
-if TYPE_CHECKING:
-    import numpy as np
-    import pandas as pd
+from dpr.common.messages import listed
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +36,8 @@ def run(args: argparse.Namespace) -> int:
     if args.show and not args.plot:
         raise ValueError("--show chooses what to draw, so it needs --plot")
     if args.out:
-        _check_out(args)
+        others = {"the table to forecast from": args.file, "the plot's name too": args.plot}
+        check_output(args.out, "the forecast", others, args.overwrite)
     if args.plot:
         from dpr.plots import figure_saver
 
@@ -55,14 +48,15 @@ def run(args: argparse.Namespace) -> int:
     table = forecaster.read_for_forecast(args.file, **read_keywords(args))
     for remark in table.notes:  # first, as they may explain a refusal
         note(remark)
-    text = _as_csv(forecaster.predict(table, level=args.level))
+    text = as_csv(forecaster.predict(table, level=args.level))
     if args.plot:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # `predict` has given them
             save(forecaster.plot_forecast(table, level=args.level, show=args.show))
 
-    if left_out := forecaster.metrics["data"]["left_out"]:
+    metrics = forecaster.metrics
+    if left_out := metrics["data"]["left_out"]:
         note(f"Not forecast, since they had too few values to fit on: {listed(left_out)}")
-    if args.level and (held := forecaster.metrics["intervals"]["coverage"]):
+    if args.level and (held := metrics["intervals"]["coverage"]):
         asked = [f"{level:g}" for level in args.level]
         note(summary.coverage({level: held[level] for level in asked} if set(asked) <= set(held) else held))
     if args.out:
@@ -70,41 +64,3 @@ def run(args: argparse.Namespace) -> int:
     else:
         emit(text, end="")
     return 0
-
-
-def _check_out(args: argparse.Namespace) -> None:
-    for other, role in ((args.file, "the table to forecast from"), (args.plot, "the plot's name too")):
-        if other and _same_file(other, args.out):
-            raise ValueError(f"{args.out} is {role}; choose another name for the forecast")
-    atomic_files.check_csv(args.out, "the forecast", args.overwrite)
-
-
-def _same_file(one: Path, other: Path) -> bool:
-    """Paths alone would miss a hard link, and another spelling on a disk that ignores case."""
-    if one.exists() and other.exists():
-        return one.samefile(other)
-    return os.path.realpath(one) == os.path.realpath(other)
-
-
-def _as_csv(forecast: "pd.DataFrame") -> str:
-    """Numbers keep all their digits. Names, which a long table has in its cells too, stay text."""
-    ids = max((place + 1 for place, dtype in enumerate(forecast.dtypes) if dtype.kind != "f"), default=0)
-    names = forecast.iloc[:, :ids].astype(object).map(functools.cache(as_cell), na_action="ignore")
-    labels = zip(forecast.index.astype(str), names.to_numpy(object, na_value=""), strict=True)
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerow(map(as_cell, [forecast.index.name or "time", *forecast]))
-    starter = csv.writer(text, lineterminator=",")
-    for (time, cells), line in zip(labels, _as_lines(forecast.iloc[:, ids:].to_numpy()), strict=True):
-        starter.writerow([time, *cells])
-        text.write(f"{line}\n")
-    return text.getvalue()
-
-
-def _as_lines(numbers: "np.ndarray") -> list[str]:
-    """Each row with commas, and NaN as nothing. Arrow spells floats several times as fast as Python."""
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
-    cells = pa.array(numbers.ravel(), from_pandas=True).cast(pa.string()).fill_null("")
-    rows = pa.ListArray.from_arrays(range(0, numbers.size + 1, numbers.shape[1]), cells)
-    return pc.binary_join(rows, ",").to_pylist()

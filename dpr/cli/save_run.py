@@ -19,31 +19,38 @@ if TYPE_CHECKING:
 def save_run(
     forecaster: "Forecaster", writer: "RunWriter", pictured: "Table | None", level: "Levels" = 80
 ) -> None:
-    """Save the run and print its results. Then draw its pictures, if there is a table to draw them from."""
+    """Save the run, with pictures if there is a table to draw them from, and print its results."""
     from dpr.forecaster.summary import results
 
-    writer.write(*forecaster.stored())
-    emit("\n".join([*results(forecaster.metrics), f"Saved in {printable(writer.folder)}"]))
+    record, tensors, reports = forecaster.stored()
     if pictured is not None:
-        _draw_pictures(forecaster, pictured, writer, level)
+        reports |= _pictures(forecaster, pictured, level)
+    writer.write(record, tensors, reports)
+    emit("\n".join([*results(forecaster.metrics), f"Saved in {printable(writer.folder)}"]))
 
 
-def _draw_pictures(forecaster: "Forecaster", table: "Table", writer: "RunWriter", level: "Levels") -> None:
-    """One that cannot be drawn costs only a warning."""
-    from dpr.forecaster.run_writer import PICTURES, pictures_for
+def _pictures(forecaster: "Forecaster", table: "Table", level: "Levels") -> dict[str, bytes]:
+    """Those that apply, by their file names. One that cannot be drawn costs only a warning."""
+    from dpr.forecaster.run_writer import PICTURES
 
     forecast, training, routing, experts = PICTURES
+    metrics = forecaster.metrics
     drawers: dict[str, Callable[[], Figure]] = {
-        forecast: lambda: forecaster.plot_forecast(table, level=level),
-        training: forecaster.plot_training,
-        routing: lambda: forecaster.plot_routing(table),
-        experts: forecaster.plot_experts,
+        forecast: lambda: forecaster.plot_forecast(table, level=level)
     }
-    for name in pictures_for(forecaster.metrics):
+    if metrics["epochs"]:
+        drawers[training] = forecaster.plot_training
+    if metrics["backend"]:
+        drawers[routing] = lambda: forecaster.plot_routing(table)
+    if "pcr" in metrics:
+        drawers[experts] = forecaster.plot_experts
+    pictures = {}
+    for name, draw in drawers.items():
         try:
             from dpr.plots.saving import figure_bytes
 
-            with warnings.catch_warnings(action="ignore", category=UserWarning):  # the summary has said it
-                writer.add_file(name, figure_bytes(drawers[name]()))
+            with warnings.catch_warnings(action="ignore", category=UserWarning):  # `predict` gives them
+                pictures[name] = figure_bytes(draw())
         except Exception as error:
-            warnings.warn(f"the run is saved, but {name} could not be drawn: {error}", stacklevel=2)
+            warnings.warn(f"{name} could not be drawn: {error}", stacklevel=2)
+    return pictures

@@ -1,7 +1,6 @@
 """Files that a command writes. They are checked before the work, and appear whole or not at all."""
 
 import contextlib
-import glob
 import gzip
 import os
 import secrets
@@ -62,41 +61,45 @@ def write_csv(path: Path, pieces: Iterable[bytes], overwrite: bool) -> None:
 @contextlib.contextmanager
 def open_output(path: Path, overwrite: bool) -> Iterator[BinaryIO]:
     """Open a file that the user named. A link is followed, and a pipe or a device is written as it is."""
-    try:
+    with _naming(path):
         if _is_stream(path):
             number = descriptor_of(path)  # opened again, a redirected file would lose its position
             stream = path if number is None else os.dup(number)
             with contextlib.suppress(BrokenPipeError), open(stream, "wb") as file:
                 yield file
         else:
-            with atomic_write(_behind_link(path), overwrite) as file:
+            with _replacing(_behind_link(path), overwrite) as file:
                 yield file
-    except OSError as error:
-        raise type(error)(f"cannot write {path}: {error.strerror or error}") from error
 
 
 @contextlib.contextmanager
-def atomic_write(path: Path, overwrite: bool = True) -> Iterator[BinaryIO]:
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Open a draft, which takes the name `path`, and that file's permissions, if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(_draft_name(path, secrets.token_hex(_DRAFT_DIGITS // 2)))
-    try:
-        with draft.open("xb") as file:
-            if path.exists():
-                _copy_access(path, draft)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())  # or the rename could reach the disk first
-        if overwrite or not _linked(draft, path):
-            draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with _naming(path), _replacing(path, overwrite=True) as file:
+        yield file
 
 
-def drafts_of(path: Path) -> list[Path]:
-    """What `atomic_write(path)` left in processes that were killed."""
-    pattern = glob.escape(_draft_name(path, "/")).replace("/", "[0-9a-f]" * _DRAFT_DIGITS)
-    return list(path.parent.glob(pattern))
+def write_draft(path: Path, content: bytes) -> Path:
+    """Write a draft of `path`, for the caller to rename or remove."""
+    draft = _new_draft(path)
+    with _naming(path), _drafting(path, draft) as file:
+        file.write(content)
+    return draft
+
+
+def find_drafts(folder: Path, pattern: str) -> list[Path]:
+    """The drafts of the files that match a glob `pattern`, such as those that a killed process left."""
+    return list(folder.glob(_draft_name(pattern, "[0-9a-f]" * _DRAFT_DIGITS)))
+
+
+def sync_folder(folder: Path) -> None:
+    """Bring the renames in `folder` to the disk. Windows and some network disks cannot."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def descriptor_of(path: Path) -> int | None:
@@ -116,8 +119,43 @@ def _behind_link(path: Path) -> Path:
     return Path(os.path.realpath(path)) if path.is_symlink() else path
 
 
-def _draft_name(path: Path, digits: str) -> str:
-    return f".{path.name[:50]}.{digits}.partial"  # cut, since a name has at most 255 bytes
+@contextlib.contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise type(error)(f"cannot write {path}: {error.strerror or error}") from error
+
+
+@contextlib.contextmanager
+def _replacing(path: Path, overwrite: bool) -> Iterator[BinaryIO]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = _new_draft(path)
+    try:
+        with _drafting(path, draft) as file:
+            yield file
+        if overwrite or not _linked(draft, path):
+            draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _drafting(path: Path, draft: Path) -> Iterator[BinaryIO]:
+    with draft.open("xb") as file:
+        if path.exists():
+            _copy_access(path, draft)
+        yield file
+        file.flush()
+        os.fsync(file.fileno())  # or the rename could reach the disk first
+
+
+def _new_draft(path: Path) -> Path:
+    return path.with_name(_draft_name(path.name, secrets.token_hex(_DRAFT_DIGITS // 2)))
+
+
+def _draft_name(name: str, digits: str) -> str:
+    return f".{name[:50]}.{digits}.partial"  # cut, since a name has at most 255 bytes
 
 
 def _copy_access(old: Path, new: Path) -> None:

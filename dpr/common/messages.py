@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 
 # Where a cell starts, or would in a spreadsheet that splits at semicolons. A plain number is no formula.
-_FORMULA = re.compile(r"(^|;)(?![-+][\d.]+$)(?=[\s\"]*[-+=@\uff0b\uff0d\uff1d\uff20])")
+_FORMULA = re.compile(r"(^|;|\n)(?![-+][\d.]+$)(?=[\s\"]*[-+=@\uff0b\uff0d\uff1d\uff20])")
+# What could steer a terminal, or cannot be encoded. Tabs and line breaks are ordinary in a quoted cell.
+_CONTROL = re.compile(r"(?!\t|\r?\n)[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def _keyword(name: str, value: object) -> str:
@@ -36,5 +38,5 @@ def counted(count: float, noun: str) -> str:
 
 
 def as_cell(text: object) -> str:
-    """Make `text` printable, and put an apostrophe before what a spreadsheet would run as a formula."""
-    return _FORMULA.sub(r"\1'", printable(text))
+    """`text` as it came, with control codes spelled out, and an apostrophe before a spreadsheet's formula."""
+    return _FORMULA.sub(r"\1'", _CONTROL.sub(lambda found: printable(found[0]), str(text)))

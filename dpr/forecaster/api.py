@@ -1,6 +1,5 @@
 """The Forecaster class."""
 
-import contextlib
 import copy
 import sys
 import time
@@ -19,22 +18,20 @@ from torch import Tensor, nn
 from dpr.common.checks import check_choice, check_counts
 from dpr.common.messages import as_cell, listed
 from dpr.common.seeding import seeded
-from dpr.forecaster import pcr_fitting, prediction, run_format, summary
-from dpr.forecaster.assessment import assess
-from dpr.forecaster.dataset import Dataset, check_size, check_targets, prepare
+from dpr.forecaster import evaluation, older_runs, pcr_fitting, prediction, run_format, summary
+from dpr.forecaster.assessment import assess, rivals_of
+from dpr.forecaster.dataset import LONE_NETWORK, Dataset, Task, check_size, prepare
 from dpr.forecaster.fitted import Fitted
-from dpr.forecaster.intervals import Coverage, Levels, checked_levels
-from dpr.forecaster.mixture import MEMBERS, Mixture
+from dpr.forecaster.intervals import Levels, checked_levels
+from dpr.forecaster.mixture import MEMBERS, Mixture, fit_members
 from dpr.forecaster.networks import Blueprint, choose_device, shapes_checked
 from dpr.forecaster.run_writer import lock_run_folder
-from dpr.forecaster.seen_rows import check_unseen
 from dpr.models import FIT_OPTIONS, MODELS
-from dpr.tables.notes import Kind, Note
+from dpr.tables.notes import Kind, Note, TableWarning, warn_of_changes
 from dpr.tables.read_options import ReadOptions
-from dpr.tables.splits import PROTOCOLS, Split, split_rows
+from dpr.tables.splits import PROTOCOLS
 from dpr.tables.table import ArrowTable, Table, as_table
 from dpr.training import History, Recipe, is_leader, train
-from dpr.training.scoring import score
 from dpr_kernels import backends
 
 if TYPE_CHECKING:
@@ -86,29 +83,28 @@ class Forecaster:
         if backend != "auto":  # asking which back ends exist loads them all
             check_choice(("auto", *backends()), backend=backend)
         self.horizon, self.seed = int(horizon), int(seed)
-        self._members: Sequence[str] = ()
-        network, defaults = model, {}
         if isinstance(model, str):
             check_choice(dict.fromkeys(("auto", *MEMBERS, *MODELS)), model=model)
             model = "dprnet" if model == "auto" and protocol else model
-            self._members = MEMBERS if model == "auto" else () if model in MODELS else [model]
-            if model not in ("auto", *MODELS) and (model_options or adapter):
-                raise ValueError(f"model {model!r} is no network, so it takes no options and no adapter")
-            network = "dprnet" if self._members else model
-            defaults = FIT_OPTIONS.get("dprnet" if model == "auto" else model, {})
+        members = _members_of(model)
+        network = model if members == (LONE_NETWORK,) else "dprnet"
+        has_network = bool({LONE_NETWORK, "dprnet"} & set(members))
+        if not has_network and (model_options or adapter):
+            raise ValueError(f"model {model!r} is no network, so it takes no options and no adapter")
+        defaults = FIT_OPTIONS.get(network, {}) if has_network and isinstance(network, str) else {}
         self.model, self.model_options = model, {**defaults, **(model_options or {})}
         self.adapter = dict(adapter) if isinstance(adapter, Mapping) else bool(adapter)
         self.protocol, self.recipe = protocol, Recipe(**recipe)
         self.device, self.backend = choose_device(device), backend
         attached = {} if self.adapter is True else None if self.adapter is False else self.adapter
-        self._blueprint = Blueprint(network, self.model_options, attached, bool(self._members))
-        self._asked_lookback = None if lookback is None else int(lookback)
+        self._blueprint = Blueprint(network, self.model_options, attached, wide_patches="dprnet" in members)
+        self._task = Task(self.horizon, lookback and int(lookback), members, protocol, None, self.device)
         self._state: Fitted | None = None  # replaced whole, so a fit that fails leaves the last one usable
 
     @property
     def network(self) -> nn.Module:
         """The fitted module, or a mixture's DPRNet as it was scored. It works on standardised values."""
-        return self._fitted.trained
+        return self._fitted.network
 
     @property
     def columns(self) -> list[str]:
@@ -116,11 +112,11 @@ class Forecaster:
 
     @property
     def lookback(self) -> int | None:
-        return self._state.lookback if self._state else self._asked_lookback
+        return self._state.lookback if self._state else self._task.lookback
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """What metrics.json holds. Errors are in standardised units."""
+        """A copy of what metrics.json holds. Errors are in standardised units, except in "own_units"."""
         return self._fitted.metrics
 
     @property
@@ -158,30 +154,20 @@ class Forecaster:
         levels = checked_levels(level)
         name = Path(data).name if name is None and isinstance(data, str | Path) else name
         table = self._as_table(data, None, ReadOptions(**reading))
-        task = self.horizon, self._asked_lookback, self.protocol, name, self.device
-        dataset = prepare(table, *task, members=self._members)
-        names, history, network = dataset.channels.names, History(), None
-        with torch.inference_mode(False), seeded(self.seed, self.device), contextlib.ExitStack() as checks:
-            if not self._members or ("dprnet" in self._members and not dataset.short):
-                network = self._build(dataset.training.lookback, len(names))
-                checks.enter_context(shapes_checked(network, dataset.training))
-            if progress and is_leader():
-                print(*summary.what_was_read(dataset.facts, names), sep="\n", file=sys.stderr)
-            elif not progress and (left_out := dataset.facts["left_out"]):
-                warnings.warn(f"columns left out, for too few values: {listed(left_out)}", stacklevel=2)
-            if network is not None:
-                file = None if checkpoint is None else Path(checkpoint)
-                parts = dataset.training, dataset.validation
-                history = train(network, *parts, self.recipe, progress, file, resume)
-            model: nn.Module | Mixture | None = network
-            if self._members or model is None:
-                checks.close()  # or the refitted copy would keep the hook
-                model = Mixture.fit(self._members, network, dataset, self.recipe, history.best_epoch)
-            label = str(self.model) if self._members else self._blueprint.name
-            state = assess(label, model, dataset, self._batch_size(names), levels)
+        if not (progress or isinstance(data, Table)):  # or else they are printed
+            warn_of_changes(table.notes)
+        dataset = prepare(table, replace(self._task, name=name))
+        names = dataset.channels.names
+        with torch.inference_mode(False), seeded(self.seed, self.device):
+            file = None if checkpoint is None else Path(checkpoint)
+            network, history = self._train(dataset, progress, file, resume)
+            members = fit_members(dataset, network, self.recipe, history.best_epoch)
+            mixture, batch_size = Mixture.equal(members, len(names)), self._batch_size(names)
+            assessed = assess(mixture, dataset, rivals_of(dataset, batch_size), batch_size, levels)
+        label = self._blueprint.name if self._task.lone_network else self.model
         seconds = round(time.perf_counter() - started, 1)
-        state.metrics.update(asdict(history), horizon=self.horizon, seconds=seconds)
-        self._state = state
+        report = {"model": label, **assessed.report, **asdict(history), "seconds": seconds}
+        self._state = Fitted.of(dataset, assessed._replace(report=report))
         return self
 
     def fit_pcr(self, data: Data, **options: Any) -> Self:
@@ -191,19 +177,23 @@ class Forecaster:
         """
         _ = self.network  # raises if there is none to correct
         dataset, options = self.prepare(data), {"seed": self.seed, **options}
-        return self._holding(pcr_fitting.fit(self._fitted, dataset, self._batch_size(self.columns), options))
+        return self._copy_with(
+            pcr_fitting.fit(self._fitted, dataset, self._batch_size(self.columns), options)
+        )
 
     def add_channels(self, data: Data, **reading: Any) -> Self:
         """Return a copy that also forecasts the columns of `data` that are new. Needs `fit_pcr`.
 
         Each gets its weights from one solve on the training rows. The experts stay as they are.
         """
-        fitted, table = self._fitted, _having(self.read(data, new_columns=True, **reading), self.columns)
-        task = self.horizon, fitted.lookback, self.protocol, fitted.name, self.device
-        channels = pcr_fitting.with_new_channels(fitted, prepare(table, *task, None, self._members).channels)
-        dataset = prepare(as_table(table, channels.names), *task, channels, self._members)
+        fitted, table = (
+            self._fitted,
+            _with_columns(self.read(data, new_columns=True, **reading), self.columns),
+        )
+        channels = pcr_fitting.with_new_channels(fitted, prepare(table, fitted.task).channels)
+        dataset = prepare(as_table(table, channels.names), fitted.task, channels)
         batch_size = self._batch_size(channels.names)
-        return self._holding(pcr_fitting.add_channels(fitted, dataset, batch_size, self.seed))
+        return self._copy_with(pcr_fitting.add_channels(fitted, dataset, batch_size, self.seed))
 
     def predict(self, data: Data, *, level: Levels = None, **reading: Any) -> pd.DataFrame:
         """Forecast the rows after the table's last, in its own units and indexed by their times.
@@ -212,7 +202,7 @@ class Forecaster:
         a pair for each. A mixture takes any series, and forecasts each from its own last value.
         """
         table = self._warned(self.read_for_forecast(data, **reading), data)
-        return prediction.frame(self._fitted, table, checked_levels(level), self.device)
+        return prediction.frame(self._fitted, table, checked_levels(level))
 
     def evaluate(
         self, data: Data, split: str = "test", *, level: Levels = None, **reading: Any
@@ -220,32 +210,27 @@ class Forecaster:
         """Return "mse", "mae" and "windows", in standardised units, and a `level`'s "coverage" in per cent.
 
         `split` is "train", "validation" or "test", cut as `fit` cuts them, or "all" for new data.
-        Rows that the model has learned from are refused as test or validation rows.
+        Test or validation rows are refused unless they are later than those that the model learned from.
         A list of levels gives "coverage-80" and so on.
         """
-        check_choice((*Split._fields, "all"), split=split)
-        fitted, table = self._fitted, self._warned(self.read(data, **reading), data)
-        horizon, levels = fitted.metrics.get("scored_horizon", self.horizon), checked_levels(level)
-        windows, size = fitted.windows(table.values, horizon, self.device), self._batch_size(table.names)
-        if split != "all":
-            parts = split_rows(len(table.values), fitted.lookback, horizon, self.protocol, fitted.name)
-            windows = windows.within(getattr(parts, split))
-            if split != "train":
-                check_unseen(fitted.seen, windows, table, split)
-        check_targets(windows, "these rows")
-        coverage = Coverage(fitted.intervals, levels, windows, torch.from_numpy(~fitted.channels.constant))
-        if mixture := fitted.mixture:
-            batches = mixture.batches(windows, table.values, fitted.channels, size)
-            scores = mixture.errors(batches, windows, coverage)["mixture"].means()
-        else:
-            scores = score(fitted.model, windows, size, coverage if levels else None)
-        held, key = coverage.percentages(), "coverage" if isinstance(level, Real) else "coverage-{:g}"
+        table, levels = self._warned(self.read(data, **reading), data), checked_levels(level)
+        scores, held = evaluation.evaluate(self._fitted, table, split, levels, self._batch_size(table.names))
+        key = "coverage" if isinstance(level, Real) else "coverage-{:g}"
         return scores | {key.format(each): held.get(f"{each:g}", float("nan")) for each in levels}
+
+    def backtest(self, data: Data, split: str = "test", **reading: Any) -> pd.DataFrame:
+        """Return the forecasts that `evaluate` scores, in the table's own units.
+
+        The columns are "origin", which is the time of the last row that a forecast was made from, "time",
+        "series", "actual" and "forecast".
+        """
+        table = self._warned(self.read(data, **reading), data)
+        return evaluation.backtest(self._fitted, table, split, self._batch_size(table.names))
 
     def summary(self) -> str:
         """Say what was read, how the model compares with its rivals, and how its intervals held."""
-        read = summary.what_was_read(self.metrics["data"], self.columns)
-        return "\n".join([*read, *summary.results(self.metrics)])
+        metrics = self.metrics
+        return "\n".join([*summary.what_was_read(metrics["data"], self.columns), *summary.results(metrics)])
 
     def plot_forecast(
         self, data: Data, *, level: Levels = 80, show: Sequence[str] | None = None, **reading: Any
@@ -254,7 +239,7 @@ class Forecaster:
         from dpr.forecaster import plotting
 
         table = self.read_for_forecast(data, **reading)
-        return plotting.forecast(self._fitted, table, level, show, self.device)
+        return plotting.forecast(self._fitted, table, level, show)
 
     def plot_training(self) -> "Figure":
         from dpr.forecaster import plotting
@@ -266,7 +251,7 @@ class Forecaster:
         from dpr.forecaster import plotting
 
         table = self.read(data, **reading)
-        return plotting.routing(self._fitted, table, show, self._batch_size(table.names), self.device)
+        return plotting.routing(self._fitted, table, show, self._batch_size(table.names))
 
     def plot_experts(self) -> "Figure":
         """Draw which columns use which of PCR's experts."""
@@ -283,34 +268,37 @@ class Forecaster:
         if new_columns and not options.id:  # a long table's channels are its series, and not its columns
             chosen = options.columns if "columns" in reading else None
             options = replace(options, columns=chosen and (*self.columns, *chosen))
-        return _having(self._as_table(data, names, options), names or ())
+        return _with_columns(self._as_table(data, names, options), names or ())
 
     def read_for_forecast(self, data: Data, **reading: Any) -> Table:
         """Read what `predict` forecasts: the model's columns or, for a mixture, all series in `data`."""
-        options, mixed, found, notes = replace(self._fitted.reading, **reading), self._members, [], []
-        if mixed and "columns" in reading:
+        fitted, options = self._fitted, replace(self._fitted.reading, **reading)
+        takes_any_series = not fitted.task.lone_network
+        if takes_any_series and "columns" in reading:
             return self._as_table(data, None, options)
+        found, notes = [], []
         try:
             table = self._as_table(data, None, options)
             found = table.names
         except ValueError as error:  # the fault may be in a column that the run does not need
-            notes += [] if options.columns else [f"Left out any new series, since {error}."]
-        known = {*self.columns, *self.metrics["data"]["left_out"]}
-        if (new := [name for name in found if name not in known]) and not mixed:
-            notes.append(
-                f"Left out {listed(new)}: a network forecasts only the series that it was fitted on."
-            )
-        names = self.columns + (new if mixed else [])
+            if not options.columns:
+                notes.append(Note(Kind.LEFT_OUT, f"Left out any new series, since {error}"))
+        known = {*self.columns, *fitted.left_out}
+        names, new = self.columns, [name for name in found if name not in known]
+        if takes_any_series:
+            names += new
+        elif new:
+            fact = f"Left out {listed(new)}: a network forecasts only the series that it was fitted on"
+            notes.append(Note(Kind.LEFT_OUT, fact))
         # Otherwise it is read again by name: a column may be there, but look like text or row numbers.
         table = self._as_table(table if set(found) == set(names) else data, names, options)
-        table = table if mixed and table.names else _having(table, names)
-        return replace(table, notes=(*table.notes, *(Note(Kind.LEFT_OUT, each[:-1]) for each in notes)))
+        if not (takes_any_series and table.names):
+            table = _with_columns(table, names)
+        return replace(table, notes=(*table.notes, *notes))
 
     def prepare(self, data: Data, **reading: Any) -> Dataset:
         """Cut `data` into training, validation and test windows, with this model's columns and scaling."""
-        fitted, table = self._fitted, self.read(data, **reading)
-        task = self.horizon, fitted.lookback, self.protocol, fitted.name
-        return prepare(table, *task, self.device, fitted.channels, self._members)
+        return prepare(self.read(data, **reading), self._fitted.task, self._fitted.channels)
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
         """Write the run to a folder that is new or empty, unless `overwrite`."""
@@ -318,14 +306,15 @@ class Forecaster:
         with lock_run_folder(folder, overwrite) as writer:
             writer.write(*stored)
 
-    def stored(self) -> tuple[dict[str, Any], dict[str, Tensor], bytes]:
-        """What `save` writes: the run's record, its tensors, and its series' errors as CSV."""
+    def stored(self) -> tuple[dict[str, Any], dict[str, Tensor], dict[str, bytes]]:
+        """What `save` writes: the run's record, its tensors, and its reports by their file names."""
         record, tensors = self._fitted.stored()
         names = ("horizon", "lookback", "model_options", "adapter", "protocol", "seed")
         settings = {name: getattr(self, name) for name in names} | asdict(self.recipe)
         settings["model"] = self.model if isinstance(self.model, str) else None
         errors = self.series_errors.rename(as_cell).to_csv(lineterminator="\n")
-        return {"settings": settings, **record}, tensors, errors.encode()
+        reports = {"metrics.json": run_format.as_json(record["metrics"]), "series.csv": errors.encode()}
+        return {"settings": settings, **record}, tensors, reports
 
     @classmethod
     def load(
@@ -339,29 +328,31 @@ class Forecaster:
         """Read a run. One that was fitted on your own module needs `model`, built as that was."""
         record, tensors = run_format.read(folder)
         cls(1, device=device, backend=backend)  # a mistake in these two is not damage to the run
-        try:
-            stored, name = record["settings"]["model"], record["metrics"]["model"]
-            if (stored is None) == (model is not None):
-                settings = record["settings"] | {"model": stored or model}
-                self = cls(**settings, device=device, backend=backend)
-                with seeded(self.seed, self.device):
-                    build = partial(self._build, settings["lookback"], len(record["columns"]))
-                    self._state = Fitted.restored(build, record, tensors)
-                if self._members and self.lookback == 1:  # a short table's, which must not bind the next fit
-                    self._asked_lookback = None
-                return self
-        except (KeyError, TypeError, ValueError, RuntimeError) as error:
-            if model is not None:
-                raise ValueError(f"model does not fit the weights in {folder}: {error}") from error
-            raise run_format.damage_error(
-                folder, f"run.json does not describe its weights ({error!r:.200})"
-            ) from error
-        if model is not None:
+        name, own_module = record["metrics"]["model"], record["settings"]["model"] is None
+        if model is not None and not own_module:
             raise ValueError(f"the run in {folder} holds the built-in model {name}; leave `model` out")
-        raise ValueError(
-            f"the run in {folder} holds the weights of a {name}, but no code; "
-            "load it in Python, with Forecaster.load(folder, model=your_module)"
-        )
+        if model is None and own_module:
+            raise ValueError(
+                f"the run in {folder} holds the weights of a {name}, but no code; "
+                "load it in Python, with Forecaster.load(folder, model=your_module)"
+            )
+        try:
+            if record["format_version"] < run_format.FORMAT_VERSION:
+                record, tensors = older_runs.upgraded(record, tensors)
+            settings = record["settings"] | ({"model": model} if own_module else {})
+            self = cls(**settings, device=device, backend=backend)
+            task = replace(self._task, name=record["name"])
+            with seeded(self.seed, self.device):
+                build = partial(self._build, record["lookback"], len(record["columns"]))
+                self._state = Fitted.restored(task, build, record, tensors)
+        except (KeyError, TypeError, ValueError, RuntimeError) as error:
+            if own_module:
+                raise ValueError(f"model does not fit the weights in {folder}: {error}") from error
+            why = f"run.json does not describe its weights ({error!r:.200})"
+            raise run_format.damage_error(folder, why) from error
+        if not task.lone_network and task.lookback == 1:  # a short table's, which must not bind the next fit
+            self._task = replace(self._task, lookback=None)
+        return self
 
     @property
     def _fitted(self) -> Fitted:
@@ -371,7 +362,22 @@ class Forecaster:
 
     def _as_table(self, data: Data, names: Sequence[str] | None, options: ReadOptions) -> Table:
         table = as_table(data, names, options=options, as_benchmark=self.protocol is not None)
-        return table.from_first_value() if self._members else table
+        return table if self._task.lone_network else table.from_first_value()
+
+    def _train(
+        self, data: Dataset, progress: bool, checkpoint: Path | None, resume: bool
+    ) -> tuple[nn.Module | None, History]:
+        """Say what was read, and train the network if there is to be one."""
+        if not (data.task.lone_network or ("dprnet" in data.task.members and not data.short)):
+            _announce(data, progress)
+            return None, History()
+        network = self._build(data.training.lookback, len(data.channels.names))
+        with shapes_checked(network, data.training):
+            _announce(data, progress)
+            history = train(
+                network, data.training, data.validation, self.recipe, progress, checkpoint, resume
+            )
+        return network, history
 
     def _build(self, lookback: int, channels: int) -> nn.Module:
         return self._blueprint.build(lookback, self.horizon, channels, self.device, self.backend)
@@ -379,26 +385,33 @@ class Forecaster:
     def _batch_size(self, names: Sequence[str]) -> int:
         return self.recipe.windows_per_batch(len(names))
 
-    def _holding(self, state: Fitted) -> Self:
+    def _copy_with(self, state: Fitted) -> Self:
         other = copy.copy(self)
         other._state = state
         return other
 
     def _warned(self, table: Table, data: Data) -> Table:
         """Warn of what reading did to `data` and not to `fit`'s table, such as averaging hours into days."""
-        known = {_without_advice(remark) for remark in self.metrics["data"]["notes"]}
-        for remark in () if isinstance(data, Table) else map(str, table.notes):
-            if _without_advice(remark) not in known and not remark.startswith("Read "):
-                warnings.warn(remark, stacklevel=3)
+        for note in () if isinstance(data, Table) else table.notes:
+            if note.kind != Kind.LAYOUT and note.fact not in self._fitted.notes:
+                warnings.warn(str(note), TableWarning, stacklevel=3)
         return table
 
 
-def _having(table: Table, names: Sequence[str]) -> Table:
+def _members_of(model: str | nn.Module) -> tuple[str, ...]:
+    if not isinstance(model, str) or model in MODELS:
+        return (LONE_NETWORK,)
+    return MEMBERS if model == "auto" else (model,)
+
+
+def _announce(data: Dataset, progress: bool) -> None:
+    if progress and is_leader():
+        print(*summary.what_was_read(data.facts, data.channels.names), sep="\n", file=sys.stderr)
+    elif not progress and data.left_out:
+        warnings.warn(f"columns left out, for too few values: {listed(data.left_out)}", stacklevel=4)
+
+
+def _with_columns(table: Table, names: Sequence[str]) -> Table:
     if absent := pd.Index(names).difference(table.names, sort=False).tolist():
         raise ValueError(f"the data lacks columns that the model was fitted on: {listed(absent)}")
     return table
-
-
-def _without_advice(note: str) -> str:
-    """A note ends by naming a keyword or a flag, as the run was fitted from Python or by a command."""
-    return note.rsplit(" see ", 1)[0]

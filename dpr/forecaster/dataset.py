@@ -1,10 +1,9 @@
 """A table, made ready to train on: its channels chosen and scaled, and its rows cut into windows."""
 
-import hashlib
-from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -16,6 +15,7 @@ from dpr.tables.splits import Split, can_split, covering, default_lookback, spli
 from dpr.tables.table import Table
 from dpr.training.windows import Scaler, Windows, varies
 
+LONE_NETWORK = "network"  # the only member of a run of a named network, or of a user's module
 _ENOUGH = 20  # values to take a channel's scale from
 
 # Each bounds the memory of one thing: the longest window, the model's head, and a forecast.
@@ -45,8 +45,43 @@ class Channels(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Dataset:
+class Task:
+    """What is to be forecast, by which members, and how a table is split for it."""
+
+    horizon: int
+    lookback: int | None  # None until a table has decided it
+    members: tuple[str, ...]
+    protocol: str | None
     name: str | None  # of the file, by which a protocol knows a benchmark
+    device: torch.device
+
+    @property
+    def lone_network(self) -> bool:
+        """Such a network may mix its series, and no other member can stand in for it."""
+        return self.members == (LONE_NETWORK,)
+
+
+@dataclass(frozen=True)
+class Panel:
+    """The series that members forecast."""
+
+    names: list[str]
+    values: np.ndarray  # [rows, C], in their own units
+    scaler: Scaler
+    season: int | None
+    places: np.ndarray  # [C]: each one's position among the run's series, or -1 if it is none of them
+    unsteady: np.ndarray  # [C]: constant, or just after a level shift, so the learned members sit out
+
+    @classmethod
+    def of(cls, values: np.ndarray, channels: Channels, season: int | None) -> Self:
+        """For `values` that hold the run's own series, in order."""
+        names, scaler, constant = channels
+        return cls(names, values, scaler, season, np.arange(len(names)), constant)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    task: Task  # with its look-back
     table: Table
     channels: Channels
     season: int | None
@@ -56,73 +91,82 @@ class Dataset:
     training: Windows
     validation: Windows
     test: Windows
-    facts: dict[str, Any]  # what was read, filled and left out
-    short: bool  # too short to learn from: the windows have a look-back of 1, and a horizon that fits
+    short: bool  # too short to learn from. Its windows may have a look-back of 1, and a shorter horizon
+
+    @property
+    def panel(self) -> Panel:
+        return Panel.of(self.values, self.channels, self.season)
+
+    @property
+    def left_out(self) -> list[str]:
+        kept = set(self.channels.names)
+        return [name for name in self.table.names if name not in kept]
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        """What was read, filled and left out."""
+        return _describe(self)
 
 
-def prepare(
-    table: Table,
-    horizon: int,
-    lookback: int | None,
-    protocol: str | None,
-    name: str | None,
-    device: torch.device,
-    channels: Channels | None = None,
-    members: Collection[str] = (),
-) -> Dataset:
-    """Cut `table` up. No choice depends on its test rows. `channels` are a fitted run's, to be kept.
+def prepare(table: Table, task: Task, channels: Channels | None = None) -> Dataset:
+    """Cut `table` up. No choice depends on its test rows. `channels` are a fitted run's, to be kept."""
+    rows, keep_all = len(table.values), not task.lone_network
+    check_size(channels=len(table.names), horizon=task.horizon)
+    sizes, can_do_without_learning = task, keep_all and task.members != ("ridge",)
+    if short := can_do_without_learning and _adapts(task) and not can_split(rows, task.horizon):
+        sizes = replace(task, lookback=1, horizon=max(1, min(task.horizon, rows // 4)))
 
-    For the `members` of a mixture every series is kept, and the look-back covers a season if it can.
-    """
-    rows = len(table.values)
-    check_size(channels=len(table.names), horizon=horizon)
-    adapts = bool(members) and not lookback and not protocol
-    if short := adapts and list(members) != ["ridge"] and not can_split(rows, horizon):
-        lookback, horizon = 1, max(1, min(horizon, rows // 4))
-
-    def cut(season: int | None) -> tuple[int, Split]:
-        length = lookback or default_lookback(rows, horizon, protocol, name, season)
-        if adapts and season and not short:
-            hourly = table.step in ("1 hour", "30 minutes")
-            length = covering(length, [season, 7 * season * hourly], rows, horizon)
-        return length, split_rows(rows, length, horizon, protocol, name)
-
-    seen = table.values[: cut(None)[1].validation.stop]
-    season = table.season if table.season and (members or table.season <= len(seen)) else find_season(seen)
-    length, split = cut(season)
-    split = validating_on_values(split, table.values, length, horizon) if members and not protocol else split
-    channels = channels or _choose_channels(table, split, bool(members))
+    seen = table.values[: _cut(table, sizes, None)[1].validation.stop]
+    season = table.season if table.season and (keep_all or table.season <= len(seen)) else find_season(seen)
+    lookback, split = _cut(table, sizes, season)
+    if keep_all and not task.protocol:
+        established = ~_young(table.values, split)
+        chosen_on = table.values[:, established] if established.any() else table.values
+        split = validating_on_values(split, chosen_on, lookback, sizes.horizon)
+    channels = channels or _choose_channels(table, split, keep_all)
     kept = set(channels.names)
     chosen = [label in kept for label in table.names]
     values = table.values if all(chosen) else table.values[:, chosen]
 
-    series = channels.scaler.standardise(values, device)
-    every = learnable = Windows(series, length, horizon)
-    if members and (young := _young(values, split)).any() and not young.all():
-        # Their scale comes from the test rows too, so nothing may be learned or chosen on them.
-        learnable = Windows(
-            series.masked_fill(torch.from_numpy(young).to(device), torch.nan), length, horizon
-        )
+    series = channels.scaler.standardise(values, task.device)
+    every = learnable = Windows(series, lookback, sizes.horizon)
+    if keep_all and (young := _young(values, split)).any():
+        # Their scale comes from the test rows too, so nothing is learned or chosen on them if others will do.
+        masked = series.masked_fill(torch.from_numpy(young).to(task.device), torch.nan)
+        others = Windows(masked, lookback, sizes.horizon)
+        if _has_targets(others.within(split.train)) and _has_targets(others.within(split.validation)):
+            learnable = others
+        else:
+            short = can_do_without_learning
     parts = learnable.within(split.train), learnable.within(split.validation), every.within(split.test)
     for part, windows in zip(("training", "validation", "test"), parts, strict=True):
         check_targets(windows, f"the {part} rows")
-    before_test = split.validation.stop
-    facts = _describe(table, values, channels, split, length, bool(members)) | {
-        "season": season,
-        "rows_before_test": before_test,
-        "checksums": [checksum(series[:before_test]), checksum(series[before_test:])],
-    }
-    return Dataset(name, table, channels, season, values, series, split, *parts, facts, short)
+    task = replace(task, lookback=lookback)
+    return Dataset(task, table, channels, season, values, series, split, *parts, short)
 
 
-def checksum(rows: Tensor) -> str:
-    """By which a run knows its standardised rows again."""
-    return hashlib.sha256(rows.cpu().contiguous().numpy().data).hexdigest()
+def _adapts(task: Task) -> bool:
+    """Whether the look-back is ours to choose for a mixture."""
+    return not (task.lone_network or task.lookback or task.protocol)
+
+
+def _cut(table: Table, task: Task, season: int | None) -> tuple[int, Split]:
+    """The look-back and the split. A mixture's look-back covers a season if it can."""
+    rows = len(table.values)
+    lookback = task.lookback or default_lookback(rows, task.horizon, task.protocol, task.name, season)
+    if season and _adapts(task):
+        cycles = [season, 7 * season] if table.step in ("1 hour", "30 minutes") else [season]
+        lookback = covering(lookback, cycles, rows, task.horizon)
+    return lookback, split_rows(rows, lookback, task.horizon, task.protocol, task.name)
 
 
 def check_targets(windows: Windows, where: str) -> None:
-    if windows.has_gaps and all(targets.isnan().all() for _, targets in windows.batches(16)):
+    if not _has_targets(windows):
         raise ValueError(f"{where} hold no value to forecast: all are missing")
+
+
+def _has_targets(windows: Windows) -> bool:
+    return not windows.has_gaps or not all(targets.isnan().all() for _, targets in windows.batches(16))
 
 
 def _choose_channels(table: Table, split: Split, keep_all: bool) -> Channels:
@@ -161,9 +205,9 @@ def _count(values: np.ndarray) -> np.ndarray:
     return len(values) - np.isnan(values).sum(0)
 
 
-def _describe(
-    table: Table, values: np.ndarray, channels: Channels, split: Split, lookback: int, mixture: bool
-) -> dict[str, Any]:
+def _describe(data: Dataset) -> dict[str, Any]:
+    table, values, channels, split = data.table, data.values, data.channels, data.split
+    lookback = data.training.lookback
     missing = np.isnan(values)
     gaps, notes = missing.sum(0), list(map(str, table.notes))
     cells = np.full(len(gaps), len(values))
@@ -178,20 +222,20 @@ def _describe(
             "They are filled in the inputs, and count in neither the loss nor the scores."
         )
 
+    late = missing[:lookback].all(0) & (cells == len(values))
+
     def named(chosen: np.ndarray) -> list[str]:
         return list(compress(channels.names, chosen))
 
-    kept = set(channels.names)
-    left_out = [name for name in table.names if name not in kept]
     remarks = {
-        f"Left out, with fewer than {_enough(split)} values before the test rows": left_out,
+        f"Left out, with fewer than {_enough(split)} values before the test rows": data.left_out,
         "Constant before the test rows, so forecast as the last value": named(channels.constant),
         "Constant or nearly empty in the training rows, so scaled by the validation rows too": named(
             ~_trainable(values, split) & ~channels.constant
         ),
     }
-    remarks = ({} if mixture else remarks) | {
-        "Late to start, and scored only from then on": named(missing[:lookback].all(0)),
+    remarks = (remarks if data.task.lone_network else {}) | {
+        "Late to start, and scored only from then on": named(late),
         "Without a value to score in the test rows": named(missing[split.test][lookback:].all(0)),
     }
     notes += [f"{remark}: {listed(names)}." for remark, names in remarks.items() if names]
@@ -200,6 +244,8 @@ def _describe(
         "channels": len(channels.names),
         "step": table.step,
         "missing": int(gaps.sum()),
-        "left_out": left_out,
+        "left_out": data.left_out,
         "notes": notes,
+        "season": data.season,
+        "rows_before_test": split.validation.stop,
     }

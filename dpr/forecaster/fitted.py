@@ -1,5 +1,6 @@
 """All that fitting learns, and how a run stores it."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any, Self
@@ -9,49 +10,72 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from dpr.forecaster.assessment import Assessment
 from dpr.forecaster.baseline_models import Ridge
-from dpr.forecaster.dataset import Channels
+from dpr.forecaster.dataset import LONE_NETWORK, Channels, Dataset, Task
 from dpr.forecaster.intervals import Intervals
+from dpr.forecaster.members import STATISTICAL, Learned, Member, Network
 from dpr.forecaster.mixture import Mixture
-from dpr.forecaster.networks import holding_constants
 from dpr.forecaster.seen_rows import Seen
 from dpr.pcr import PCR
 from dpr.tables.read_options import ReadOptions
-from dpr.tables.splits import split_rows
 from dpr.training.state_dicts import strip_prefix
 from dpr.training.windows import Scaler, Windows
+
+_PLAIN_FIELDS = ("lookback", "scored_horizon", "season", "left_out", "notes")
 
 
 @dataclass(frozen=True)
 class Fitted:
-    network: nn.Module | None  # a mixture's is its DPRNet, if it has one
-    channels: Channels
-    intervals: Intervals
+    task: Task
     lookback: int
-    name: str | None
+    scored_horizon: int  # shorter than the task's, if the table was short
+    season: int | None
+    channels: Channels
     reading: ReadOptions
-    metrics: dict[str, Any]
+    left_out: list[str]  # the series that had too few values to fit on
+    notes: list[str]  # the facts of what reading did to the table
     seen: tuple[Seen, ...]  # the table that the model was fitted on, and then those of its correction
-    series_errors: np.ndarray | None  # [C, 3]; a run of format 2 has none
-    mixture: Mixture | None
+    mixture: Mixture
+    intervals: Intervals
+    series_errors: np.ndarray  # [C, 3], as `Scores.by_series` gives them
+    report: dict[str, Any]  # what was measured. It is only ever shown, and no forecast depends on it
+
+    @classmethod
+    def of(cls, data: Dataset, assessed: Assessment) -> Self:
+        return cls(
+            task=data.task,
+            lookback=data.training.lookback,
+            scored_horizon=data.training.horizon,
+            season=data.season,
+            channels=data.channels,
+            reading=data.table.options,
+            left_out=data.left_out,
+            notes=[note.fact for note in data.table.notes],
+            seen=(Seen.of(data),),
+            **assessed._asdict(),
+        )
 
     @property
-    def trained(self) -> nn.Module:
-        if self.network is None:
-            why = ", since its table was too short to train one" * (self.metrics["model"] == "auto")
-            raise ValueError(f"this run of {self.metrics['model']} has no network{why}")
-        return self.network
+    def metrics(self) -> dict[str, Any]:
+        metrics = copy.deepcopy(self.report)
+        for name, weight in self.mixture.pooled_weights.items():
+            metrics["members"][name]["weight"] = weight
+        sizes = {"lookback": self.lookback, "horizon": self.task.horizon}
+        return metrics | sizes | {"scored_horizon": self.scored_horizon}
 
     @property
-    def model(self) -> nn.Module:
-        """What forecasts, unless a mixture does: the network, except in constant channels."""
-        return holding_constants(self.trained, self.channels.constant)
+    def network(self) -> nn.Module:
+        if (network := self.mixture.network) is None:
+            why = ", since its table was too short to train one" if "dprnet" in self.task.members else ""
+            raise ValueError(f"this run of {self.report['model']} has no network{why}")
+        return network
 
     @property
     def pcr(self) -> PCR:
-        if not isinstance(self.network, PCR):
+        if not isinstance(network := self.mixture.network, PCR):
             raise ValueError("this run has no experts yet: fit them with `dpr pcr`, or `fit_pcr` in Python")
-        return self.network
+        return network
 
     @property
     def expert_weights(self) -> pd.DataFrame:
@@ -59,77 +83,71 @@ class Fitted:
         experts = pd.RangeIndex(1, weights.shape[1] + 1, name="expert")
         return pd.DataFrame(weights, self.channels.names, experts)
 
-    def windows(self, values: np.ndarray, horizon: int, device: torch.device) -> Windows:
+    def windows(self, values: np.ndarray, horizon: int) -> Windows:
         """With a horizon of 0, the windows are inputs alone, and the last ends where the values do."""
         if (rows := len(values)) < (needed := self.lookback + horizon):
-            needs = "one window needs" if horizon else "a forecast needs the last"
-            raise ValueError(f"the data has {rows:,} rows, but {needs} {needed:,}")
-        return Windows(self.channels.scaler.standardise(values, device), self.lookback, horizon)
+            raise ValueError(f"the data has {rows:,} rows, but one window needs {needed:,}")
+        return Windows(self.channels.scaler.standardise(values, self.task.device), self.lookback, horizon)
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        record: dict[str, Any] = {
-            "name": self.name,
+        network = self.mixture.network
+        record = {name: getattr(self, name) for name in _PLAIN_FIELDS} | {
+            "name": self.task.name,
             "columns": self.channels.names,
             "reading": asdict(self.reading),
+            "seen": [asdict(seen) for seen in self.seen],
+            "members": list(self.mixture.members),
+            "pcr": network.options if isinstance(network, PCR) else None,
+            "metrics": self.metrics,
         }
-        record["pcr"] = self.network.options if isinstance(self.network, PCR) else None
-        arrays = {f"scaler.{key}": array for key, array in self.channels.scaler._asdict().items()}
+        arrays = {"constant": self.channels.constant, "series_errors": self.series_errors}
+        arrays |= {f"scaler.{key}": array for key, array in self.channels.scaler._asdict().items()}
         arrays |= {f"intervals.{key}": array for key, array in self.intervals._asdict().items()}
-        arrays["constant"] = self.channels.constant
-        record["seen"] = [seen._asdict() for seen in self.seen]
-        for index, fields in enumerate(record["seen"]):
-            arrays |= {f"seen.{index}.{key}": fields.pop(key) for key in ("marks", "times")}
-        arrays |= {} if self.series_errors is None else {"series_errors": self.series_errors}
         tensors = {key: torch.from_numpy(array) for key, array in arrays.items()}
-        modules = {"network": self.network}
-        if self.mixture:
-            modules["ridge"] = self.mixture.learned.get("ridge")
-            modules |= {f"refitted.{name}": module for name, module in self.mixture.refitted.items()}
-        for name, module in modules.items():
-            tensors |= {} if module is None else module.state_dict(prefix=f"{name}.")
-        return record | {"metrics": self.metrics}, tensors
+        tensors["weights"] = self.mixture.weights
+        for name, member in self.mixture.members.items():
+            if isinstance(member, Learned):
+                tensors |= member.module.state_dict(prefix=f"{name}.")
+                if member.refitted is not None:
+                    tensors |= member.refitted.state_dict(prefix=f"refitted.{name}.")
+            if isinstance(member, Network) and member.fixed_spread is not None:
+                tensors["fixed_spread"] = member.fixed_spread
+        return record, tensors
 
     @classmethod
     def restored(
-        cls, build: Callable[[], nn.Module], record: dict[str, Any], tensors: dict[str, Tensor]
+        cls, task: Task, build: Callable[[], nn.Module], record: dict[str, Any], tensors: dict[str, Tensor]
     ) -> Self:
         """Undo `stored`. `build` makes a network to load weights into."""
-        metrics, mixture = record["metrics"], None
-
-        def loaded(prefix: str) -> nn.Module:
-            if prefix.endswith("ridge."):
-                return Ridge(tensors[f"{prefix}weight"], 0, relative=True)
-            module = build() if record["pcr"] is None else PCR(build(), **record["pcr"]).eval()
-            module.load_state_dict(strip_prefix(prefix, tensors))
-            return module
-
-        if weights := {name: member["weight"] for name, member in metrics.get("members", {}).items()}:
-            prefixes = {"dprnet": "network.", "ridge": "ridge."}
-            learned = {name: loaded(prefix) for name, prefix in prefixes.items() if name in weights}
-            refitted = {n: loaded(key) for n in learned if strip_prefix(key := f"refitted.{n}.", tensors)}
-            mixture = Mixture(weights, learned, refitted, metrics["data"]["season"])
+        members = {name: _restored_member(name, build, record, tensors) for name in record["members"]}
         scaler = Scaler(*(tensors[f"scaler.{key}"].numpy() for key in Scaler._fields))
         return cls(
-            mixture.learned.get("dprnet") if mixture else loaded("network."),
-            Channels(record["columns"], scaler, tensors["constant"].numpy()),
-            Intervals(*(tensors[f"intervals.{key}"].numpy() for key in Intervals._fields)),
-            record["settings"]["lookback"],
-            record["name"],
-            ReadOptions(**record["reading"]),
-            metrics,
-            _seen(record, tensors),
-            tensors["series_errors"].numpy() if "series_errors" in tensors else None,
-            mixture,
+            task=task,
+            channels=Channels(record["columns"], scaler, tensors["constant"].numpy()),
+            reading=ReadOptions(**record["reading"]),
+            seen=tuple(Seen(**fields) for fields in record["seen"]),
+            mixture=Mixture(members, tensors["weights"]),
+            intervals=Intervals(*(tensors[f"intervals.{key}"].numpy() for key in Intervals._fields)),
+            series_errors=tensors["series_errors"].numpy(),
+            report=record["metrics"],
+            **{name: record[name] for name in _PLAIN_FIELDS},
         )
 
 
-def _seen(record: dict[str, Any], tensors: dict[str, Tensor]) -> tuple[Seen, ...]:
-    if "seen" in record:
-        return tuple(
-            Seen(**fields | {key: t.numpy() for key, t in strip_prefix(f"seen.{index}.", tensors).items()})
-            for index, fields in enumerate(record["seen"])
-        )
-    facts = record["metrics"]["data"]
-    lookback, horizon, protocol = (record["settings"][key] for key in ("lookback", "horizon", "protocol"))
-    split = split_rows(facts["rows"], lookback, horizon, protocol, record["name"])
-    return (Seen.described(facts, split.train.stop),)
+def _restored_member(
+    name: str, build: Callable[[], nn.Module], record: dict[str, Any], tensors: dict[str, Tensor]
+) -> Member:
+    if name in STATISTICAL:
+        return STATISTICAL[name]
+    scored, newest = strip_prefix(f"{name}.", tensors), strip_prefix(f"refitted.{name}.", tensors)
+    if name == "ridge":
+        return Learned(Ridge(scored["weight"], 0, relative=True), Ridge(newest["weight"], 0, relative=True))
+    module = build() if record["pcr"] is None else PCR(build(), **record["pcr"]).eval()
+    module.load_state_dict(scored)
+    refitted = None
+    if newest:
+        refitted = build()
+        refitted.load_state_dict(newest)
+    return Network(
+        module, refitted, len(record["columns"]), name == LONE_NETWORK, tensors.get("fixed_spread")
+    )

@@ -1,121 +1,137 @@
-"""A weighted mean of forecasters, and its weights.
+"""A weighted mean of members, which is what every run forecasts with. A lone network is a mixture of one.
 
-ETS, Theta and seasonal naive are fitted to whatever series they are given. DPRNet and the ridge regression
-are learned from the run's table. A member that sits out gives NaN, and the others share its weight.
+A member that sits out gives NaN, and the others share its weight.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dpr.forecaster.baseline_models import find_season, fit_ridge
-from dpr.forecaster.dataset import Channels, Dataset
-from dpr.forecaster.intervals import Coverage
+from dpr.forecaster.baseline_models import fit_ridge
+from dpr.forecaster.dataset import LONE_NETWORK, Dataset, Panel
+from dpr.forecaster.members import STATISTICAL, Context, Forecast, Learned, Member, Network, last_value
 from dpr.forecaster.smoothing import Smoothers
+from dpr.pcr import PCR
 from dpr.training import Recipe, train_further
-from dpr.training.scoring import Errors
 from dpr.training.windows import Windows
-from dpr_kernels import sparse_ridge_fit
 
-MEMBERS = ("dprnet", "ridge", "seasonal_naive", "ets", "theta")
-_EQUAL_PRIOR = 2.0  # independent forecasts at which the errors count as much as equal weights
+MEMBERS = ("dprnet", "ridge", *STATISTICAL)
 _LEAST_WEIGHT = 1e-6  # so that a member without weight still serves a series that the others sit out
 
 
 class Batch(NamedTuple):
-    """Standardised forecasts from some origins. Each tensor is [B, H, C]."""
+    """Every member's forecast from some origins, in standardised units."""
 
-    members: dict[str, Tensor]
-    last_value: Tensor
-    spread: Tensor  # the error that ETS and Theta expect of themselves
-    targets: Tensor
+    origins: Tensor  # [B]
+    places: Tensor  # [C], as in `Panel`
+    members: dict[str, Forecast]
+    last_value: Tensor  # [B, H, C]
+    spread: Tensor  # [B, H, C]: the error that ETS and Theta expect, for the members that state none
+    targets: Tensor  # [B, H, C]
+
+
+class Mixed(NamedTuple):
+    point: Tensor  # [B, H, C]
+    spread: Tensor  # [2, B, H, C]: the size of error to expect below, and above
 
 
 @dataclass(frozen=True)
 class Mixture:
-    weights: dict[str, float]
-    learned: dict[str, nn.Module]  # the members that map [B, L, C] to [B, H, C]
-    refitted: dict[str, nn.Module]  # the same after learning from all rows, which only `predict` uses
-    season: int | None
+    members: dict[str, Member]
+    weights: Tensor  # [C + 1, members]: a row for each of the run's series, and last the row for any other
 
     @classmethod
-    def fit(
-        cls, names: Sequence[str], net: nn.Module | None, data: Dataset, recipe: Recipe, epochs: int
-    ) -> Self:
-        """Join a network that was trained for `epochs` to the other members. `weighted` weighs them."""
-        plan, learned, refitted = recipe.schedule(len(data.training), len(data.channels.names)), {}, {}
-        every = Windows(data.series, data.training.lookback, data.training.horizon)
-        if net is not None:
-            learned["dprnet"], refitted["dprnet"] = net, train_further(net, every, recipe, plan, epochs)
-        if "ridge" in names and not data.short:
-            learned["ridge"] = ridge = fit_ridge(data.training, data.validation, plan.batch_size, True)
-            refitted["ridge"] = fit_ridge(every, data.validation, plan.batch_size, True, ridge.penalty)
-        weights = {name: 1.0 for name in names if name in learned or name not in ("dprnet", "ridge")}
-        seen = data.values[: data.split.validation.stop]
-        if len(names) > 1 and len(seen) >= 3 * (data.season or 0) and not find_season(seen):
-            weights["seasonal_naive"] = 0  # there is clearly no season to repeat
-        return cls(weights, learned, refitted, data.season)
+    def equal(cls, members: dict[str, Member], series: int) -> Self:
+        return cls(members, torch.full((series + 1, len(members)), 1 / len(members), dtype=torch.float64))
 
-    def mix(self, batch: Batch) -> Tensor:
+    @property
+    def pooled_weights(self) -> dict[str, float]:
+        return dict(zip(self.members, self.weights[-1].tolist(), strict=True))
+
+    @property
+    def network(self) -> nn.Module | None:
+        return next((member.module for member in self.members.values() if isinstance(member, Network)), None)
+
+    def with_network(self, module: nn.Module, **fields: Any) -> Self:
+        """Put `module` in the place of the network, and change any other `fields` of that member."""
+        members = {
+            name: replace(member, module=module, **fields) if isinstance(member, Network) else member
+            for name, member in self.members.items()
+        }
+        return replace(self, members=members)
+
+    def refitted(self) -> Self:
+        """With the members that have learned from all rows. A correction holds only for its own backbone."""
+        members = dict(self.members)
+        for name, member in members.items():
+            if isinstance(member, Learned) and member.refitted is not None and not corrects(member.module):
+                members[name] = replace(member, module=member.refitted)
+        return replace(self, members=members)
+
+    def mix(self, batch: Batch) -> Mixed:
         """Where every member sits out, the forecast is the last value."""
-        forecasts = torch.stack([batch.members[name] for name in self.weights], -1)
-        weights = forecasts.new_tensor(list(self.weights.values())).clamp(min=_LEAST_WEIGHT)
-        total = (forecasts.isfinite() * weights).sum(-1)
-        return ((forecasts.nan_to_num(0, 0, 0) * weights).sum(-1) / total).where(total > 0, batch.last_value)
+        forecasts = [batch.members[name] for name in self.members]
+        weights = self.weights[batch.places].clamp(min=_LEAST_WEIGHT).to(batch.last_value)
+        shares = torch.stack([forecast.point.isfinite() for forecast in forecasts]) * weights.T[:, None, None]
+        total = shares.sum(0)
+        shares /= total
+        point = torch.zeros_like(batch.last_value)
+        spread = batch.spread.expand(2, -1, -1, -1)
+        for forecast, share in zip(forecasts, shares, strict=True):
+            point += share * forecast.point.nan_to_num(0, 0, 0)
+            if forecast.spread is not None:
+                moved = spread + share * (forecast.spread - batch.spread)
+                spread = moved.where(batch.spread.isfinite(), forecast.spread).where(share > 0, spread)
+        return Mixed(point.where(total > 0, batch.last_value), spread)
 
     @torch.no_grad()
     def batches(
-        self, windows: Windows, values: np.ndarray, channels: Channels, size: int, most: int | None = None
+        self,
+        panel: Panel,
+        windows: Windows,
+        size: int,
+        most: int | None = None,
+        rivals: Mapping[str, Member] | None = None,
     ) -> Iterator[Batch]:
-        """Forecast the targets of all windows, or a sample. `values` are `windows.series` in their own units.
+        """Forecast the targets of all windows, or of a sample of `most`, with the members and any `rivals`.
 
         ETS and Theta are fitted to the rows before the first origin, and again when those grow by a third.
-        The learned members sit out for the channels that are marked constant.
         """
-        series, season, first = windows.series, self.season or 1, windows.target_rows.start
-        device, steps = series.device, torch.arange(windows.horizon, device=series.device)
+        first, places = windows.target_rows.start, torch.from_numpy(panel.places)
+        members = {**(rivals or {}), **self.members}
         left = first + windows.drawn(most or len(windows))
-        unserved = torch.from_numpy(channels.constant).to(device)
         while len(left):
             near = left <= left[0] * 4 // 3
             block, left = left[near], left[~near]
-            smoothers = Smoothers(values[: int(block[-1])], int(block[0]), season)
+            smoothers = Smoothers(panel.values[: int(block[-1])], int(block[0]), panel.season or 1)
             for origins in block.split(size):
                 inputs, targets = windows.take(origins - first)
-                members = {n: net(inputs).masked_fill(unserved, torch.nan) for n, net in self.learned.items()}
-                rows = origins[:, None] - season + steps % season
-                repeated = series[rows.clamp(min=0)].where(rows[..., None] >= 0, torch.nan)
-                members["seasonal_naive"] = repeated + 0 * repeated[:, :1]  # NaN without a whole season
-                smoothed, spread = smoothers.forecast(origins.cpu().numpy(), windows.horizon)
-                members["ets"], members["theta"] = channels.scaler.standardise(smoothed, device)
-                expected = torch.from_numpy(spread / channels.scaler.std).to(targets)
-                yield Batch(members, inputs[:, -1:].expand_as(targets), expected, targets)
+                context = Context(panel, windows, origins, inputs, smoothers)
+                forecasts = {name: member(context) for name, member in members.items()}
+                last = last_value(context).point
+                yield Batch(origins, places, forecasts, last, context.smoothed.spread, targets)
 
-    def errors(
-        self, batches: Iterable[Batch], windows: Windows, coverage: Coverage | None
-    ) -> dict[str, Errors]:
-        """Of the "mixture", the "last_value", and each member as it would serve alone."""
-        sums = {name: Errors(windows) for name in ("mixture", "last_value", *self.weights)}
-        for batch in batches:
-            alone = {name: f.where(f.isfinite(), batch.last_value) for name, f in batch.members.items()}
-            alone |= {"mixture": self.mix(batch), "last_value": batch.last_value}
-            for name, errors in sums.items():
-                errors.add((alone[name] - batch.targets).abs_(), batch.targets)
-            if coverage:
-                coverage.add((alone["mixture"] - batch.targets).abs_(), batch.spread)
-        return sums
 
-    def weighted(self, batches: list[Batch], forecasts: float) -> Self:
-        """Solve for the weights that are not 0, from errors worth so many independent `forecasts`."""
-        names = [name for name, weight in self.weights.items() if weight]
-        errors = torch.stack([torch.cat([b.members[name] - b.targets for b in batches]) for name in names])
-        errors = errors.where(errors.isfinite(), errors.nanmean(0))
-        errors /= errors.abs().nanmean((0, 1, 2))  # so that every series counts the same
-        errors = errors.nan_to_num(0, 0, 0).flatten(1).cpu().double()
-        ridge = _EQUAL_PRIOR / forecasts * float(errors.square().sum(1).mean()) or 1.0
-        weights = sparse_ridge_fit(errors, torch.zeros_like(errors[0]), len(errors), ridge)
-        return replace(self, weights=self.weights | dict(zip(names, weights.tolist(), strict=True)))
+def corrects(module: nn.Module | None) -> bool:
+    """Whether `module` is a PCR that changes its backbone's forecast."""
+    return isinstance(module, PCR) and bool(module.alpha or module.report["joint"])
+
+
+def fit_members(data: Dataset, network: nn.Module | None, recipe: Recipe, epochs: int) -> dict[str, Member]:
+    """The task's members, given its `network` that was trained for `epochs`. A short table learns none."""
+    names, width = data.task.members, len(data.channels.names)
+    if network is not None and data.task.lone_network:
+        return {LONE_NETWORK: Network(network, width=width, alone=True)}
+    members: dict[str, Member] = {}
+    plan = recipe.schedule(len(data.training), width)
+    every = Windows(data.series, data.training.lookback, data.training.horizon)
+    if network is not None:
+        members["dprnet"] = Network(network, train_further(network, every, recipe, plan, epochs), width)
+    if "ridge" in names and not data.short:
+        ridge = fit_ridge(data.training, data.validation, plan.batch_size, relative=True)
+        refitted = fit_ridge(every, data.validation, plan.batch_size, relative=True, penalty=ridge.penalty)
+        members["ridge"] = Learned(ridge, refitted)
+    return members | {name: STATISTICAL[name] for name in names if name in STATISTICAL}

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -103,25 +102,3 @@ def shapes_checked(network: nn.Module, windows: Windows) -> Iterator[None]:
             shape = list(inputs.shape)
             raise ValueError(f"the model cannot take [B, lookback, C] = {shape}: {error}") from error
         yield
-
-
-def at_places(network: nn.Module, places: list[int], width: int, x: Tensor) -> Tensor:
-    """Forecast `x` at `places` among a network's `width` independent channels. The place -1 gets NaN."""
-    wide = x.new_zeros(*x.shape[:2], width + 1)
-    wide[..., places] = x
-    return nn.functional.pad(network(wide[..., :-1]), (0, 1), value=torch.nan)[..., places]
-
-
-class _HoldConstants(nn.Module):
-    def __init__(self, network: nn.Module, constant: np.ndarray) -> None:
-        super().__init__()
-        self.network, self.constant = network, torch.from_numpy(constant)
-
-    def forward(self, x: Tensor) -> Tensor:
-        last = x[:, -1:].clone()  # a user's module may write to its input
-        return last.where(self.constant.to(x.device), self.network(x))
-
-
-def holding_constants(network: nn.Module, constant: np.ndarray) -> nn.Module:
-    """Forecast the `constant` channels as their last value: without a scale, any error could be huge."""
-    return (_HoldConstants(network, constant) if constant.any() else network).eval()

@@ -13,17 +13,18 @@ import torch
 from torch import nn
 
 from dpr.common.messages import listed
-from dpr.forecaster.assessment import assess
+from dpr.forecaster.assessment import Assessment, assess, rivals_of
 from dpr.forecaster.dataset import Channels, Dataset
 from dpr.forecaster.fitted import Fitted
-from dpr.forecaster.mixture import Mixture
+from dpr.forecaster.mixture import Mixture, corrects
 from dpr.forecaster.networks import shapes_checked
-from dpr.forecaster.seen_rows import check_unseen
+from dpr.forecaster.seen_rows import Seen, check_unseen
 from dpr.pcr import PCR
 from dpr.pcr.batches import Batches
 from dpr.training.windows import Scaler, Windows
 
-_FIT_OPTIONS = ("rounds", "max_features", "joint", "epochs", "learning_rate", "seed")
+_FIT_OPTIONS = ("rounds", "max_features", "joint", "epochs", "learning_rate", "seed", "per_series")
+_FIT_AGAIN = "fit a new run on this table, and correct that one"
 
 # Neighbouring windows say nearly the same, so a large table gives a sample: this many series, or windows.
 _MOST_SERIES, _FEWEST_WINDOWS = 2**20, 2048
@@ -32,15 +33,15 @@ _MOST_SERIES, _FEWEST_WINDOWS = 2**20, 2048
 def fit(run: Fitted, data: Dataset, batch_size: int, options: Mapping[str, Any]) -> Fitted:
     """Fit a new correction of the run's network, or of its backbone if it has one already."""
     started = time.perf_counter()
-    if (frozen := _frozen(run.trained)) is None:
+    if (frozen := _frozen(run.network)) is None:
         raise ValueError(
             "a joint fit has retrained this run's model; start from the run that it was made from"
         )
     run = replace(run, seen=run.seen[:1])  # an earlier correction goes, with all that it learned
-    check_unseen(run.seen, data.test, data.table, "test")
+    check_unseen(run.seen, data.test, data.table, "test", _FIT_AGAIN)
     fitting = {name: value for name, value in options.items() if name in _FIT_OPTIONS}
     pcr = PCR(frozen, **{name: value for name, value in options.items() if name not in fitting})
-    training = _batches(data.training, batch_size, options["seed"])
+    training = _shuffled_batches(data.training, batch_size, options["seed"])
     pcr.fit(training, lambda: data.validation.batches(batch_size), channels=data.channels.names, **fitting)
     return _assess(run, pcr, frozen, data, batch_size, started)
 
@@ -48,8 +49,9 @@ def fit(run: Fitted, data: Dataset, batch_size: int, options: Mapping[str, Any])
 def add_channels(run: Fitted, data: Dataset, batch_size: int, seed: int) -> Fitted:
     """Solve for the weights of the channels of `data` that come after the run's."""
     started, wider, names = time.perf_counter(), copy.deepcopy(run.pcr), data.channels.names
-    check_unseen(run.seen, data.test, data.table, "test")
-    wider.add_channels(_batches(data.training, batch_size, seed), names, seed=seed)
+    check_unseen(run.seen, data.test, data.table, "test", _FIT_AGAIN)
+    most = _most_windows(data.training)
+    wider.add_channels(lambda: data.training.sample(batch_size, most), names, seed=seed)  # oldest first
     return _assess(run, wider, _frozen(wider), data, batch_size, started)
 
 
@@ -74,41 +76,51 @@ def _frozen(network: nn.Module) -> nn.Module | None:
 def _assess(
     run: Fitted, pcr: PCR, frozen: nn.Module | None, data: Dataset, batch_size: int, started: float
 ) -> Fitted:
-    """Score `pcr` beside `frozen`. On the run's own table, what the run has scored is not scored again."""
-    before = run.metrics
-    same = all(data.facts[fact] == before["data"].get(fact) for fact in ("checksums", "season"))
-    name, levels = before["model"].removesuffix(" + PCR"), map(float, before["intervals"]["coverage"])
-    with shapes_checked(pcr.eval(), data.training):
-        baselines = before["baselines"] if same else None
-        state = assess(f"{name} + PCR", _served(run, pcr), data, batch_size, levels, baselines)
+    """Score `pcr` beside `frozen`. A correction that changes nothing leaves weights and intervals alone."""
+    data = replace(data, season=run.season)  # a longer table may show another
+    levels = [float(level) for level in run.report["intervals"]["coverage"]]
+    rivals, width = rivals_of(data, batch_size), len(data.channels.names)
+    widened = width > len(run.channels.names)
 
-    metrics = before | state.metrics
-    if frozen is None:
-        metrics.pop("frozen", None)
-    elif same and frozen is run.network:
-        metrics["frozen"] = before["test"]
-    else:
-        without = assess(name, _served(run, frozen), data, batch_size, (), metrics["baselines"])
-        metrics["frozen"] = without.metrics["test"]
-    left_out = [name for name in before["data"]["left_out"] if name not in pcr.channels]
-    metrics["data"] = data.facts | {"left_out": left_out}
+    def assess_with(network: nn.Module) -> Assessment:
+        if not (widened or corrects(network) or corrects(run.network)):
+            return assess(run.mixture.with_network(network), data, rivals, batch_size, levels, run.intervals)
+        mixture = run.mixture.with_network(network, width=width, fixed_spread=None)
+        if widened:
+            mixture = mixture.with_network(network, refitted=None)  # it has no place for the new series
+        return assess(Mixture.equal(mixture.members, width), data, rivals, batch_size, levels)
+
+    with shapes_checked(pcr.eval(), data.training):
+        corrected = assess_with(pcr)
+    report = run.report | corrected.report
+    report.pop("frozen", None)
+    if frozen is not None:
+        report["frozen"] = assess_with(frozen).report["test"] if corrects(pcr) else report["test"]
+    left_out = [name for name in run.left_out if name not in pcr.channels]
     weights = dict(zip(pcr.channels, pcr.weights.tolist(), strict=True))
     seconds = round(time.perf_counter() - started, 1)
-    metrics["pcr"] = pcr.options | pcr.report | {"weights": weights, "seconds": seconds}
-    known = state.seen[0].checksums in (seen.checksums for seen in run.seen)
-    return replace(state, metrics=metrics, seen=run.seen if known else run.seen + state.seen)
+    report |= {
+        "model": f"{run.report['model'].removesuffix(' + PCR')} + PCR",
+        "data": data.facts | {"left_out": left_out},
+        "pcr": pcr.options | pcr.report | {"weights": weights, "seconds": seconds},
+    }
+    seen = Seen.of(data)
+    return replace(
+        run,
+        channels=data.channels,
+        left_out=left_out,
+        seen=run.seen if seen.checksum == run.seen[-1].checksum else (*run.seen, seen),
+        mixture=corrected.mixture,
+        intervals=corrected.intervals,
+        series_errors=corrected.series_errors,
+        report=report,
+    )
 
 
-def _served(run: Fitted, network: nn.Module) -> nn.Module | Mixture:
-    """The run's model with `network` in place of its own, both scored and refitted."""
-    if not (mixture := run.mixture):
-        return network
-    refitted = {name: member for name, member in mixture.refitted.items() if name != "dprnet"}
-    weights = mixture.weights | {"dprnet": 1.0}  # at 0, it would stay out of the next solve
-    return Mixture(weights, mixture.learned | {"dprnet": network}, refitted, mixture.season)
+def _most_windows(windows: Windows) -> int:
+    return max(_FEWEST_WINDOWS, _MOST_SERIES // windows.view.shape[2])
 
 
-def _batches(windows: Windows, batch_size: int, seed: int) -> Batches:
-    most = max(_FEWEST_WINDOWS, _MOST_SERIES // windows.view.shape[2])
-    count = math.ceil(most / batch_size)
+def _shuffled_batches(windows: Windows, batch_size: int, seed: int) -> Batches:
+    count = math.ceil(_most_windows(windows) / batch_size)
     return lambda: itertools.islice(windows.batches(batch_size, torch.Generator().manual_seed(seed)), count)

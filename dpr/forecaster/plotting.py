@@ -22,14 +22,12 @@ _ROUTING_ROWS = 480  # few enough to tell a day from a night
 _ROUTING_SERIES, _ROUTING_WINDOWS = 2**15, 24  # every window costs a forecast of all the channels
 
 
-def forecast(
-    run: Fitted, table: Table, levels: Levels, show: Sequence[str] | None, device: torch.device
-) -> Figure:
+def forecast(run: Fitted, table: Table, levels: Levels, show: Sequence[str] | None) -> Figure:
     shown = table.names[:_PANELS] if show is None else [show] if isinstance(show, str) else map(str, show)
     places = {name: _place(table, name) for name in shown}
     level = max(checked_levels(levels), default=None)
-    arrays, late = prediction.forecast(run, table, checked_levels(level), device)
-    times = {name: table.future(name, len(arrays[0]), late[place]) for name, place in places.items()}
+    arrays, rows_early = prediction.forecast(run, table, checked_levels(level))
+    times = {name: table.future(name, len(arrays[0]), rows_early[place]) for name, place in places.items()}
     parts: list[dict[str, Any]] = [
         {name: pd.Series(array[:, place], times[name]) for name, place in places.items()} for array in arrays
     ]
@@ -40,8 +38,8 @@ def forecast(
 
 
 def training(run: Fitted) -> Figure:
-    _ = run.trained  # raises if nothing was trained
-    return training_figure(run.metrics["epochs"], run.metrics["best_epoch"], title=_title(run, "training"))
+    _ = run.network  # raises if nothing was trained
+    return training_figure(run.report["epochs"], run.report["best_epoch"], title=_title(run, "training"))
 
 
 def experts(run: Fitted) -> Figure:
@@ -49,17 +47,17 @@ def experts(run: Fitted) -> Figure:
 
 
 @torch.no_grad()
-def routing(run: Fitted, table: Table, show: str | None, batch_size: int, device: torch.device) -> Figure:
+def routing(run: Fitted, table: Table, show: str | None, batch_size: int) -> Figure:
     """Slide a window over the last rows, and show how its newest token is routed by the last DPR layer."""
-    name, windows = table.names[0] if show is None else str(show), run.windows(table.values, 0, device)
+    name, windows = table.names[0] if show is None else str(show), run.windows(table.values, 0)
     place, series, channels = _place(table, name), table.series(name), len(table.names)
     span = min(len(windows), len(series), _ROUTING_ROWS)
     stride = math.ceil(span / max(_ROUTING_WINDOWS, _ROUTING_SERIES // channels))
     back = torch.arange(-1, -span - 1, -stride).flip(0)
     weights = []
-    for indices in (len(windows) + back).to(device).split(batch_size):
-        with record_routing(run.trained) as record:
-            run.trained.eval()(windows.take(indices)[0])
+    for indices in (len(windows) + back).to(run.task.device).split(batch_size):
+        with record_routing(run.network) as record:
+            run.network.eval()(windows.take(indices)[0])
         weights.append(_newest_token(record[-1], len(indices), channels, place).float().cpu())
     frame = pd.DataFrame(torch.cat(weights).numpy(), series.index[back.numpy()])
     title = _title(run, "routing of the newest token, as the window slides")
@@ -74,7 +72,7 @@ def _newest_token(weights: Tensor, batch: int, channels: int, place: int) -> Ten
 
 
 def _title(run: Fitted, subject: str) -> str:
-    return f"{run.metrics['model']}: {subject}"
+    return f"{run.report['model']}: {subject}"
 
 
 def _place(table: Table, name: str) -> int:

@@ -1,112 +1,130 @@
 """The forecast after a table's last row, in its units, and what the user should know of it."""
 
 import warnings
-from dataclasses import replace
-from functools import partial
 from itertools import compress
-from typing import Any, cast
 
 import numpy as np
 import pandas as pd
-import torch
 
 from dpr.common.messages import listed
 from dpr.forecaster import summary
-from dpr.forecaster.dataset import Channels
+from dpr.forecaster.dataset import Panel
 from dpr.forecaster.fitted import Fitted
 from dpr.forecaster.level_shifts import level_shifted
-from dpr.forecaster.mixture import Mixture
-from dpr.forecaster.networks import at_places
 from dpr.forecaster.smoothing import fit_rows, quietly, shifted_rows
 from dpr.tables.table import Table
 from dpr.training.windows import Scaler, Windows, varies
 
 _SHRUNK = 0.01  # of the run's deviation; the learned members' least errors would swamp such a series
+_FEWEST_VALUES = 4  # with fewer, ETS and Theta sit out
 
-# The forecast, the factor of its intervals' widths, and which series each warning is about.
-_Forecast = tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]
+_Remarks = dict[str, np.ndarray]  # each warning, and the series [C] that it is about
 
 
-def frame(run: Fitted, table: Table, levels: list[float], device: torch.device) -> pd.DataFrame:
+def frame(run: Fitted, table: Table, levels: list[float]) -> pd.DataFrame:
     """The forecast on its times. Where series end at different rows, each has blanks outside its own."""
-    parts, late = forecast(run, table, levels, device)
-    back = int(late.max())
-    parts = [shifted_rows(part, late - back, len(part) + back) for part in parts]
+    parts, rows_early = forecast(run, table, levels)
+    back = int(rows_early.max())
+    parts = [shifted_rows(part, rows_early - back, len(part) + back) for part in parts]
     labels = [f"{side}-{level:g}" for level in levels for side in ("lo", "hi")]
     rows = table.forecast_frame(parts[0], dict(zip(labels, parts[1:], strict=True)), back)
     return rows[rows.select_dtypes(float).notna().any(axis=1).to_numpy()] if back else rows
 
 
-@torch.no_grad()
-def forecast(
-    run: Fitted, table: Table, levels: list[float], device: torch.device
-) -> tuple[list[np.ndarray], np.ndarray]:
+def forecast(run: Fitted, table: Table, levels: list[float]) -> tuple[list[np.ndarray], np.ndarray]:
     """Return the forecast [H, C] and each level's bounds, and the rows [C] by which a series ends early."""
-    values, missing = table.values, np.isnan(table.values)
-    late = missing[::-1].argmin(0) * bool(run.mixture)
-    if run.mixture:
-        rows = fit_rows(run.mixture.season or 1) + run.lookback
-        aligned = shifted_rows(values[-rows - late.max() :], -late)[-rows:]
-        middle, scale, remarks = _by_mixture(run, table.names, aligned, device)
-    else:
-        middle, scale, remarks = _by_network(run, values, device)
+    missing = np.isnan(table.values)
     empty = missing.all(0)
-    for remark, chosen in ({"with no value at all, so not forecast": empty} | remarks).items():
-        if chosen.any():
-            warnings.warn(f"columns {remark}: {listed(list(compress(table.names, chosen)))}", stacklevel=5)
-    if max(levels, default=0) > run.intervals.highest_level:
-        warnings.warn(summary.too_few_errors(run.intervals.highest_level), stacklevel=5)
+    if run.task.lone_network:
+        rows_early = np.zeros(len(empty), int)
+        panel, remarks = _panel_at_last_row(run, table)
+    else:
+        rows_early = missing[::-1].argmin(0)
+        panel, remarks = _panel_at_last_values(run, table, rows_early)
+    _warn(run, table, {"with no value at all, so not forecast": empty} | remarks, rows_early, levels)
 
-    middle[:, empty] = np.nan
-    parts = [middle]
-    for level in levels:
-        width = run.intervals.half_widths(level, len(middle)).double().numpy() * scale
-        width = np.maximum.accumulate(width) if run.mixture else width
-        parts += [middle - width, middle + width]
-    floor = np.where(_stops_at_zero(values, middle), 0, -np.inf)
-    return [np.maximum(part, floor) for part in parts], late
+    horizon, mixture = run.task.horizon, run.mixture.refitted()
+    padded = np.pad(panel.values, [(0, horizon), (0, 0)], constant_values=np.nan)
+    windows = Windows(panel.scaler.standardise(padded, run.task.device), run.lookback, horizon)
+    (batch,) = mixture.batches(panel, windows.within(slice(len(windows) - 1, len(padded))), 1)
+    point, spread = mixture.mix(batch)
+    bounds = [bound for level in levels for bound in run.intervals.bounds(point, spread, level)]
+    parts = [np.where(empty, np.nan, panel.scaler.restore(part[0])) for part in (point, *bounds)]
+    floor = np.where(_stops_at_zero(table.values, parts[0]), 0, -np.inf)
+    return [np.maximum(part, floor) for part in parts], rows_early
 
 
-def _by_network(run: Fitted, values: np.ndarray, device: torch.device) -> _Forecast:
-    lookback, (_, scaler, constant) = run.lookback, run.channels
-    first = max(0, len(values) - lookback)  # a gap there is filled from the last value before it
+def _panel_at_last_row(run: Fitted, table: Table) -> tuple[Panel, _Remarks]:
+    """For a lone network, which forecasts the run's series together, whatever state they are in."""
+    values, lookback = table.values, run.lookback
+    if len(values) < lookback:
+        raise ValueError(f"the data has {len(values):,} rows, but a forecast needs the last {lookback:,}")
+    first = max(0, len(values) - _rows_needed(run))  # a gap there is filled from the last value before it
     recent = values[first - np.isnan(values[first::-1]).argmin(0).max() :]
-    windows = run.windows(recent, 0, device)
-    inputs, _ = windows.take(torch.tensor([len(windows) - 1], device=device))
-    scale = run.intervals.activity(inputs)[0].cpu().numpy() * scaler.std
-    scale[:, constant & varies(values)] = np.nan  # no error was ever seen there
-    scaled = run.model(inputs)[0]
-    if not scaled.isfinite().all():
-        raise RuntimeError("the model's forecast from these rows is not finite")
-    missing, shifted = np.isnan(recent), level_shifted(values, lookback, run.metrics["data"]["season"])
+    missing, shifted = np.isnan(recent), level_shifted(values, lookback, run.season)
     empty, stale, gappy = missing.all(0), missing[-lookback:].all(0), missing[-lookback:].any(0)
     remarks = {
         f"with no value in the last {lookback:,} rows, so forecast from an older one": stale & ~empty,
         f"with missing values in the last {lookback:,} rows, which were filled": gappy & ~stale,
-        summary.level_shift(lookback): shifted & ~constant,
+        summary.level_shift(lookback): shifted & ~run.channels.constant,
     }
-    return scaler.restore(scaled), scale, remarks
+    return Panel.of(recent, run.channels, run.season), remarks
 
 
 @quietly()
-def _by_mixture(run: Fitted, names: list[str], values: np.ndarray, device: torch.device) -> _Forecast:
-    """Forecast any series. The learned members sit out after a level shift."""
-    mixture = cast(Mixture, run.mixture)
-    lookback, horizon, (known, scaler, constant) = run.lookback, run.metrics["horizon"], run.channels
-    unserved = ~varies(values) | level_shifted(values, lookback, mixture.season)
-    values = np.pad(values, [(max(0, lookback - len(values)), horizon), (0, 0)], constant_values=np.nan)
-    places = pd.Index(known).get_indexer(pd.Index(names))
-    new, own = places < 0, Scaler.fit(values)
-    unscaled = new | constant[places] | (own.std < _SHRUNK * scaler.std[places])
-    scaler = Scaler(*np.where(unscaled, own, np.array(scaler)[:, places]))
-    learned: dict[str, Any] = mixture.learned | mixture.refitted
-    if network := learned.get("dprnet"):
-        learned["dprnet"] = partial(at_places, network, np.where(unscaled, -1, places).tolist(), len(known))
-    windows = Windows(scaler.standardise(values, device), lookback, horizon)
-    last = windows.within(slice(len(windows) - 1, len(values)))
-    (batch,) = replace(mixture, learned=learned).batches(last, values, Channels(names, scaler, unserved), 1)
-    remarks = {"that the run was not fitted on, so forecast without its network": new & bool(network)}
-    return scaler.restore(mixture.mix(batch)[0]), batch.spread[0].cpu().numpy() * scaler.std, remarks
+def _panel_at_last_values(run: Fitted, table: Table, rows_early: np.ndarray) -> tuple[Panel, _Remarks]:
+    """Any series, each moved to end at its own last value. One that has changed its scale counts as new."""
+    known, scaler, constant = run.channels
+    places = pd.Index(known).get_indexer(pd.Index(table.names))
+    new, counts = places < 0, (~np.isnan(table.values)).sum(0)
+    if 0 < counts[~new].max(initial=0) < _FEWEST_VALUES:
+        raise ValueError(
+            f"each of the run's series has under {_FEWEST_VALUES} values in the data; a run does not keep "
+            "their history, so give the earlier rows as well as the new ones"
+        )
+    rows = _rows_needed(run)
+    values = shifted_rows(table.values[-rows - rows_early.max() :], -rows_early)[-rows:]
+    unsteady = ~varies(values) | level_shifted(values, run.lookback, run.season)
+    values = np.pad(values, [(max(0, run.lookback - len(values)), 0), (0, 0)], constant_values=np.nan)
+    own = Scaler.fit(values)
+    rescaled = new | constant[places] | (own.std < _SHRUNK * scaler.std[places])
+    scaler = Scaler(*np.where(rescaled, own, np.array(scaler)[:, places]))
+    panel = Panel(table.names, values, scaler, run.season, np.where(rescaled, -1, places), unsteady)
+    if run.mixture.network is None:
+        return panel, {}
+    return panel, {"that the run was not fitted on, so forecast without its network": new}
+
+
+def _rows_needed(run: Fitted) -> int:
+    return fit_rows(run.season or 1) + run.lookback
+
+
+def _warn(run: Fitted, table: Table, remarks: _Remarks, rows_early: np.ndarray, levels: list[float]) -> None:
+    messages = [
+        f"columns {remark}: {listed(list(compress(table.names, chosen)))}"
+        for remark, chosen in remarks.items()
+        if chosen.any()
+    ]
+    if (ended := _end_early(table, rows_early)).any():
+        messages.append(
+            f"columns that end before the table does, so that their forecast starts in the past: "
+            f"{listed(list(compress(table.names, ended)))}. Each is forecast from its own values alone, so a "
+            f"plan in the later rows of {listed(list(compress(table.names, ~ended)))} would be ignored"
+        )
+    if max(levels, default=0) > run.intervals.highest_level:
+        messages.append(summary.too_few_errors(run.intervals.highest_level))
+    for message in messages:
+        warnings.warn(message, stacklevel=5)
+
+
+def _end_early(table: Table, rows_early: np.ndarray) -> np.ndarray:
+    """[C]: whether a series' last value comes before another's."""
+    if not table.timed or table.times is not None:
+        return rows_early > rows_early.min()
+    ends = pd.Index(
+        [table.series(name).index[-1 - n] for name, n in zip(table.names, rows_early, strict=True)]
+    )
+    return ends < ends.max()
 
 
 def _stops_at_zero(values: np.ndarray, forecast: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """A run on disk: a folder of safetensors and JSON. Loading one executes no code.
 
-    weights-<hash>.safetensors   the model, the scaler, the intervals and the marks of the rows it has seen
-    run.json                     the format version, the settings, the metrics, and the SHA-256 of each file
+    weights-<hash>.safetensors   the members, their weights, the scaler and the intervals
+    run.json                     the format version, the settings and state, and the SHA-256 of each file
     metrics.json                 a copy of the metrics, for people and scripts
     series.csv                   each series' test errors
     *.png                        the pictures that the command line draws
@@ -19,7 +19,7 @@ import numpy as np
 import safetensors.torch
 from torch import Tensor
 
-FORMAT_VERSION, _OLDEST_VERSION = 3, 2
+FORMAT_VERSION, _OLDEST_VERSION = 4, 2
 _DIGITS = 12  # of the hash, in the weights' name
 
 

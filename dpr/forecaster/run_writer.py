@@ -1,7 +1,9 @@
 """Writing a run's folder: one writer at a time, which removes only what a run recorded as its own.
 
-Weights are named by their content, so new ones never replace old ones. One rename, of run.json, switches
-from the old run to the new: a process killed at any point leaves one of the two whole.
+A run's files change together. All are drafted first, so a write that fails changes nothing. Then the old
+reports go, one rename of run.json switches to the new run, and its reports follow. Weights are named by their
+content, so new ones never replace old ones. A process that is killed at any point leaves one of the two
+models whole, and beside it no report of the other.
 """
 
 import contextlib
@@ -17,13 +19,14 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from dpr.common.atomic_files import atomic_write, check_folder, drafts_of
-from dpr.common.messages import argument
+from dpr.common.atomic_files import check_folder, find_drafts, sync_folder, write_draft
+from dpr.common.messages import argument, listed
 from dpr.forecaster import run_format
 from dpr.training.state_dicts import storable_copies
 
 PICTURES = ("forecast.png", "training.png", "routing.png", "experts.png")
-_SERIES, _LOCK = "series.csv", ".dpr.lock"
+_REPORTS = ("metrics.json", "series.csv", *PICTURES)
+_ANY_WEIGHTS, _LOCK = run_format.weights_name("?" * 64), ".dpr.lock"
 
 
 class RunWriter:
@@ -35,7 +38,6 @@ class RunWriter:
 
     def __init__(self, folder: Path, overwrite: bool, resume: bool | None) -> None:
         self.folder, self._checkpoint = folder, run_format.checkpoint_in(folder)
-        self._record: dict[str, Any] = {}
         unfinished = self._checkpoint.is_file()
         self.resuming = unfinished and bool(resume)
         if not (overwrite or self.resuming):  # the command that left a checkpoint was allowed to write
@@ -51,97 +53,73 @@ class RunWriter:
                 raise FileExistsError(f"{folder} is not empty; {advice}")
         if resume is not None:
             check_folder(self._checkpoint.parent, f"a run to {folder}")
-        self._present_record()
+        self._old_reports()
 
-    def write(self, record: Mapping[str, Any], tensors: Mapping[str, Tensor], series_errors: bytes) -> None:
+    def write(
+        self, record: Mapping[str, Any], tensors: Mapping[str, Tensor], reports: Mapping[str, bytes]
+    ) -> None:
         """Replace the folder's run, if it has one, and clear away the checkpoint."""
+        folder, old_reports = self.folder, self._old_reports()
+        foreign = [name for name in _REPORTS if os.path.lexists(folder / name) and name not in old_reports]
+        reports = {name: content for name, content in reports.items() if name not in foreign}
         weights = safetensors.torch.save(storable_copies(tensors))
-        digest = hashlib.sha256(weights).hexdigest()
-        self._record = {
-            "format_version": run_format.FORMAT_VERSION,
-            "weights_sha256": digest,
+        weights_name = run_format.weights_name(_digest(weights))
+        record = {
             **record,
-            "pictures": {},
+            "format_version": run_format.FORMAT_VERSION,
+            "weights_sha256": _digest(weights),
+            "reports": {name: _digest(content) for name, content in reports.items()},
         }
-        old, new_weights = self._present_record(), self.folder / run_format.weights_name(digest)
-        ours = self._files_of(old) | (set() if new_weights.exists() else {new_weights})
-        contents = {
-            self.folder / "metrics.json": run_format.as_json(record["metrics"]),
-            self.folder / "run.json": run_format.json_with_checksum(self._record),
-            new_weights: weights,
-        }
+        contents = {weights_name: weights, "run.json": run_format.json_with_checksum(record), **reports}
         try:
-            with contextlib.ExitStack() as drafts:  # all are written, and then named from last to first
-                for path, content in contents.items():
-                    file = drafts.enter_context(atomic_write(path))
-                    file.write(content)
-                    file.flush()
-        finally:  # the old run's files, or after a failure the new one's
-            for path in ours - self._files_of(self._present_record()):
-                path.unlink(missing_ok=True)
-        for path in (self._checkpoint, *self._drafts()):  # or a later --resume would replace this run
-            if path.is_file():
+            drafts = {name: write_draft(folder / name, content) for name, content in contents.items()}
+            drafts[weights_name].replace(folder / weights_name)
+            for name in old_reports:
+                (folder / name).unlink(missing_ok=True)
+            sync_folder(folder)
+            for name in ("run.json", *reports):
+                drafts[name].replace(folder / name)
+                sync_folder(folder)
+        finally:
+            for draft in self._drafts():
+                draft.unlink()
+        self._clear_away(weights_name)
+        if foreign:
+            warnings.warn(
+                f"{folder} holds files that the run did not write, under names that it uses. They were kept, "
+                f"and do not describe the new run: {listed(foreign)}",
+                stacklevel=3,
+            )
+
+    def _old_reports(self) -> set[str]:
+        """Those that a run wrote here, and that nobody has changed. Raises if a user's file is in the way."""
+        try:
+            record = json.loads((self.folder / "run.json").read_bytes())
+            is_run = bool(record["weights_sha256"])
+        except (OSError, ValueError, TypeError, KeyError, RecursionError):
+            record, is_run = {}, any(self.folder.glob(_ANY_WEIGHTS))  # the remains of a damaged run
+        for path in (self.folder / "run.json", self.folder / "metrics.json"):
+            if not is_run and os.path.lexists(path):
+                raise FileExistsError(f"{path} is not a run's; move it, or choose another folder")
+        digests = record.get("reports") or record.get("pictures", {})  # the second is format 3's name
+        present = [path for name in _REPORTS if (path := self.folder / name).is_file()]
+        unchanged = {path.name for path in present if _digest(path.read_bytes()) == digests.get(path.name)}
+        return unchanged | {"metrics.json"}
+
+    def _clear_away(self, kept_weights: str) -> None:
+        for path in self.folder.glob(_ANY_WEIGHTS):
+            # Only a run writes a file that is named by its own checksum.
+            is_ours = path.is_file() and path.name == run_format.weights_name(_digest(path.read_bytes()))
+            if is_ours and path.name != kept_weights:
                 path.unlink()
-        with contextlib.suppress(OSError):
-            self._checkpoint.parent.rmdir()
-        if "metrics" in old and "pictures" not in old:
-            self._set_pictures_aside(old["metrics"])
-        try:
-            self.add_file(_SERIES, series_errors)
-        except OSError as error:
-            warnings.warn(f"the run is saved, but {_SERIES} could not be written: {error}", stacklevel=3)
-
-    def add_file(self, name: str, content: bytes) -> None:
-        """Add one to the run that was just written. It is recorded first, so no kill leaves it unowned."""
-        path = self.folder / name
-        if os.path.lexists(path):
-            raise FileExistsError(f"{path} exists, and is not one that a run wrote")
-        self._record["pictures"][name] = hashlib.sha256(content).hexdigest()
-        with atomic_write(self.folder / "run.json") as file:
-            file.write(run_format.json_with_checksum(self._record))
-        with atomic_write(path, overwrite=False) as file:
-            file.write(content)
-
-    def _present_record(self) -> dict[str, Any]:
-        """What run.json holds; nothing if it is absent or damaged. Raises if a user's file is in the way."""
-        if run_format.is_run(self.folder):
-            with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
-                record = json.loads((self.folder / "run.json").read_bytes())
-                if record["weights_sha256"]:
-                    return record
-        if not any(self.folder.glob(run_format.weights_name("?" * 64))):  # else, the remains of a damaged run
-            for path in (self.folder / "run.json", self.folder / "metrics.json"):
-                if os.path.lexists(path):
-                    raise FileExistsError(f"{path} is not a run's; move it, or choose another folder")
-        return {}
-
-    def _files_of(self, record: Mapping[str, Any]) -> set[Path]:
-        """The weights and pictures that `record` lists, if they are still as it describes them."""
-        digests = {name: record.get("pictures", {}).get(name) for name in (_SERIES, *PICTURES)}
-        if digest := record.get("weights_sha256"):
-            digests[run_format.weights_name(str(digest))] = digest
-        listed = {self.folder / name: digest for name, digest in digests.items() if digest}
-        return {
-            path
-            for path, digest in listed.items()
-            if path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == digest
-        }
-
-    def _set_pictures_aside(self, metrics: Mapping[str, Any]) -> None:
-        """A run without a list of pictures may have drawn these. They must not pass for the new run's."""
-        for path in (self.folder / name for name in pictures_for(metrics)):
-            aside = path.with_suffix(".old.png")
-            if path.is_file() and b"Matplotlib" in path.read_bytes()[:200] and not os.path.lexists(aside):
-                path.rename(aside)
-                warnings.warn(
-                    f"{path} is now {aside.name}, as it may be the old run's or yours", stacklevel=4
-                )
+        if self._checkpoint.is_file():  # or a later --resume would replace this run
+            self._checkpoint.unlink()
+        _remove(self._checkpoint.parent)
 
     def _drafts(self) -> list[Path]:
-        files = [self.folder / name for name in ("run.json", "metrics.json", _SERIES, *PICTURES)]
-        if self._record:
-            files.append(self.folder / run_format.weights_name(self._record["weights_sha256"]))
-        return [draft for path in (*files, self._checkpoint) for draft in drafts_of(path)]
+        names = ("run.json", *_REPORTS, _ANY_WEIGHTS)
+        drafts = [draft for name in names for draft in find_drafts(self.folder, name)]
+        return drafts + find_drafts(self._checkpoint.parent, self._checkpoint.name)
 
     def _is_empty(self) -> bool:
         inner, found = self._checkpoint.parent, set(self.folder.iterdir())
@@ -174,10 +152,8 @@ def lock_run_folder(folder: str | Path, overwrite: bool, resume: bool | None = N
         yield RunWriter(path, overwrite, resume)
 
 
-def pictures_for(metrics: Mapping[str, Any]) -> list[str]:
-    """The pictures that the commands draw for a run with these metrics."""
-    wanted = True, metrics.get("epochs", True), metrics.get("backend"), "pcr" in metrics
-    return [name for name, drawn in zip(PICTURES, wanted, strict=True) if drawn]
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def _remove(path: Path) -> None:

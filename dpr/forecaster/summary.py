@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dpr.common.messages import counted, listed, printable
+from dpr.forecaster.dataset import LONE_NETWORK
 
-BASELINES = {"last_value": "last value", "seasonal_naive": "seasonal naive", "ridge": "ridge regression"}
+_LABELS = {"last_value": "last value", "seasonal_naive": "seasonal naive", "ridge": "ridge regression"}
 
 
 def what_was_read(facts: Mapping[str, Any], names: Sequence[str]) -> list[str]:
@@ -19,16 +20,16 @@ def what_was_read(facts: Mapping[str, Any], names: Sequence[str]) -> list[str]:
 
 def results(metrics: Mapping[str, Any]) -> list[str]:
     lines = [
-        *_model(metrics),
-        "",
+        *_own_units(metrics),
         *_errors(metrics),
         "",
         *_correction(metrics),
-        *(_losses(metrics) + _mixture(metrics) if "members" in metrics else _verdict(metrics)),
+        *_verdict(metrics),
         *_intervals(metrics["intervals"]),
+        *_caveats(metrics),
+        "",
+        *_model(metrics),
     ]
-    if (shifted := metrics.get("level_shifts")) and "members" not in metrics:
-        lines.append(f"Columns {level_shift(metrics['lookback'])}: {listed(shifted)}.")
     return [printable(line) for line in lines]
 
 
@@ -65,20 +66,50 @@ def _model(metrics: Mapping[str, Any]) -> list[str]:
     return lines
 
 
+def _own_units(metrics: Mapping[str, Any]) -> list[str]:
+    """A run that has only constant series, or an older one, has no such scores."""
+    scores = metrics.get("own_units", {})
+    if not scores.get("model"):
+        return []
+    rows = [
+        (metrics["model"] if name == "model" else _label(name, metrics), _planner_scores(errors))
+        for name, errors in scores.items()
+        if name not in ("last_value", metrics["model"])
+    ]
+    return ["Test error in the table's own units:", *_aligned(rows), ""]
+
+
+def _planner_scores(errors: Mapping[str, Any]) -> str:
+    mae, wape = errors["mae"], "n/a" if errors["wape"] is None else f"{errors['wape']:.1f}%"
+    digits = ",.0f" if 1000 <= mae < 1e15 else ".4g"
+    return f"MAE {mae:<9{digits}}  WAPE {wape:<7}  bias {errors['bias']:+{digits}}"
+
+
 def _errors(metrics: Mapping[str, Any]) -> list[str]:
-    season = metrics["data"]["season"]
-    labels = BASELINES | {"seasonal_naive": f"seasonal naive ({season or 'no season'})"}
-    rivals = metrics["baselines"] | metrics.get("members", {})
-    order = [n for n in ("dprnet", "ets", "theta", *labels) if n in rivals and n != metrics["model"]]
-    rows = [(metrics["model"], metrics["test"]), *((labels.get(n, n), rivals[n]) for n in order)]
+    members = metrics["members"] if len(metrics["members"]) > 1 else {}
+    rivals = members | {name: errors for name, errors in metrics["baselines"].items() if name not in members}
+    rows = [(metrics["model"], _scores(metrics["test"]))]
     if "frozen" in metrics:
-        rows.insert(1, ("without PCR", metrics["frozen"]))
-    width = max(len(label) for label, _ in rows)
+        rows.append(("without PCR", _scores(metrics["frozen"])))
+    rows += [
+        (_label(name, metrics), _scores(each)) for name, each in rivals.items() if name != metrics["model"]
+    ]
     values = f" and {counted(metrics['test_values'], 'value')}" if "test_values" in metrics else ""
     return [
         f"Test error over {counted(metrics['test']['windows'], 'window')}{values}, in standardised units:",
-        *(f"  {label:<{width}}  {_scores(scores)}" for label, scores in rows),
+        *_aligned(rows),
     ]
+
+
+def _label(name: str, metrics: Mapping[str, Any]) -> str:
+    if name == "seasonal_naive":
+        return f"seasonal naive ({metrics['data']['season'] or 'no season'})"
+    return _LABELS.get(name, name)
+
+
+def _aligned(rows: Sequence[tuple[str, str]]) -> list[str]:
+    width = max(len(label) for label, _ in rows)
+    return [f"  {label:<{width}}  {scores}" for label, scores in rows]
 
 
 def _scores(scores: Mapping[str, float]) -> str:
@@ -86,9 +117,13 @@ def _scores(scores: Mapping[str, float]) -> str:
     return f"MSE {_error(scores['mse']):<9}  MAE {_error(scores['mae']):<9}  {weight}".rstrip()
 
 
-def _mixture(metrics: Mapping[str, Any]) -> list[str]:
-    alone = "Each series is forecast from its own past: columns do not inform each other."
-    lines = [alone] if metrics["data"]["channels"] > 1 else []
+def _caveats(metrics: Mapping[str, Any]) -> list[str]:
+    lines = []
+    if LONE_NETWORK in metrics["members"]:
+        if shifted := metrics.get("level_shifts"):
+            lines.append(f"Columns {level_shift(metrics['lookback'])}: {listed(shifted)}.")
+    elif metrics["data"]["channels"] > 1:
+        lines.append("Each series is forecast from its own past: columns do not inform each other.")
     if metrics["model"] == "auto" and "dprnet" not in metrics["members"]:
         lines.append("The table is too short to train dprnet or the ridge regression, so they sit out.")
     if (steps := metrics["scored_horizon"]) < metrics["horizon"]:
@@ -111,25 +146,18 @@ def _correction(metrics: Mapping[str, Any]) -> list[str]:
     return [*joint, f"PCR does harm here: without it the test MSE is {_lower(frozen, corrected)}."]
 
 
-def _losses(metrics: Mapping[str, Any]) -> list[str]:
-    test, baselines = metrics["test"], metrics["baselines"]
-    losses = []
-    for name, label in BASELINES.items():
-        lost = [metric for metric, winners in metrics["beaten_by"].items() if name in winners]
-        if gaps := [f"whose {m.upper()} is {_lower(baselines[name][m], test[m])}" for m in lost]:
-            losses.append(f"The model loses to {label}, {' and '.join(gaps)}.")
-    return losses
-
-
 def _verdict(metrics: Mapping[str, Any]) -> list[str]:
-    if losses := _losses(metrics):
+    test, baselines, losses = metrics["test"], metrics["baselines"], []
+    for name, errors in baselines.items():
+        lost = [metric for metric, winners in metrics["beaten_by"].items() if name in winners]
+        if gaps := [f"whose {m.upper()} is {_lower(errors[m], test[m])}" for m in lost]:
+            losses.append(f"The model loses to {_LABELS.get(name, name)}, {' and '.join(gaps)}.")
+    if losses:
         return losses
-    test, best = metrics["test"], min(scores["mse"] for scores in metrics["baselines"].values())
+    best = min(errors["mse"] for errors in baselines.values())
     if test["mse"] == best:
         return ["The model ties with the best baseline."]
-    return [
-        f"The model beats all three baselines: its MSE is {_lower(test['mse'], best)} than the best one's."
-    ]
+    return [f"The model beats every baseline: its MSE is {_lower(test['mse'], best)} than the best one's."]
 
 
 def _intervals(intervals: Mapping[str, Any]) -> list[str]:

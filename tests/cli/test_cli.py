@@ -14,7 +14,7 @@ from matplotlib.image import imread
 
 from dpr import Forecaster
 from dpr.cli import COMMANDS, main
-from dpr.cli.predict import _as_csv
+from dpr.cli.csv_output import as_csv
 from dpr.forecaster import run_format
 from dpr.training.learner import Learner
 
@@ -114,6 +114,7 @@ def test_a_run_is_not_overwritten_unasked_and_the_refusal_comes_before_training(
         ([*FIT, "--option", "tau=1e999"], "JSON"),
         ([*FIT, "--learning-rate", "-1"], "--learning-rate is -1"),
         ([*FIT, "--level", "0.8"], "should be a percentage"),
+        ([*FIT, "--backtest", "data.csv", "--overwrite"], "is the table to learn from"),
         ([*FIT, "--lookback", "5001"], "the limit is 5,000"),
         (PREDICT, "runs/first is not a run"),
         (["predict", "runs/first", "other.csv", "--out", "data.csv"], "data.csv exists"),
@@ -243,12 +244,28 @@ def test_names_stay_text_in_a_forecast(waves, capsys, long):
     assert {"'=1+1", r"\x1b[2Ja;'@b"} <= set(re.split("[,\n]", capsys.readouterr().out))
 
 
+def test_ordinary_names_are_written_as_they_came(waves):
+    names = ["Prix\u00a0net", "東京\u3000店", "half\u200cspace", "Net\nsales", "two\r\nlines", "a\n=1+1"]
+    table = pd.concat(waves[["date", "load"]][:40].assign(id=name) for name in names)
+    table.to_parquet("data.parquet", index=False)
+    assert main(["fit", "data.parquet", "--horizon=1", "--model=ets", "--no-plots", "--out=run"]) == 0
+    assert main(["predict", "run", "data.parquet", "--out=next.csv"]) == 0
+    expected = {*names[:-1], "a\n'=1+1"}
+    assert set(pd.read_csv("next.csv")["id"]) == set(pd.read_csv("run/series.csv")["series"]) == expected
+
+
+def test_fit_writes_a_backtest(waves):
+    assert main([*FIT, "--model=dlinear", "--backtest=test.csv"]) == 0
+    written = pd.read_csv("test.csv", parse_dates=["origin", "time"])
+    pd.testing.assert_frame_equal(written, Forecaster.load("runs/first").backtest(waves), check_dtype=False)
+
+
 @pytest.mark.parametrize("ids", [[], ["a,b", 'say "c"'], [-1, 2]], ids=str)
 def test_a_printed_forecast_reads_back_the_same(ids):
     forecast = pd.DataFrame({"y": [1 / 3, -1e-300], "z": [None, 1e12 + 0.1]}, pd.Index([7, 8], name="step"))
     if ids:
         forecast.insert(0, "id", ids)
-    header, *rows = csv.reader(io.StringIO(_as_csv(forecast)))
+    header, *rows = csv.reader(io.StringIO(as_csv(forecast)))
     assert header == ["step", *forecast]
     assert [row[:-2] for row in rows] == [[str(7 + n), *map(str, ids[n : n + 1])] for n in range(2)]
     assert [[cell and float(cell) for cell in row[-2:]] for row in rows] == [

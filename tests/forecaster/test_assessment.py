@@ -3,10 +3,13 @@
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from pandas.testing import assert_frame_equal
 
+from dpr import Forecaster
+from dpr.forecaster.assessment import rivals_of
 from dpr.forecaster.summary import results
 from dpr.training.scoring import score
 from dpr.training.windows import Windows
@@ -24,7 +27,7 @@ def test_the_test_score_is_that_of_forecasts_from_each_test_window(fitted, waves
 def test_evaluate_repeats_the_fits_scores(fitted, waves):
     assert fitted.evaluate(waves) == fitted.metrics["test"]
     assert fitted.evaluate(waves, "validation") == fitted.metrics["validation"]
-    assert fitted.evaluate(waves[320 - 24 :], "all") == fitted.metrics["test"]
+    assert fitted.evaluate(waves[320 - 24 :], "all") == pytest.approx(fitted.metrics["test"], rel=1e-12)
 
 
 def test_a_score_counts_only_the_windows_and_values_that_exist(fitted, waves):
@@ -60,6 +63,7 @@ def test_metrics_name_the_back_end_that_ran(fitted, waves):
     assert fit(waves, model_options={"use_dpr": False}).metrics["backend"] is None
 
 
+@pytest.mark.filterwarnings("ignore:Left out .late.")
 def test_nothing_from_the_test_rows_reaches_scaling_filling_or_any_choice(waves):
     frame = waves.drop(columns="date").assign(flat=2.0, late=np.nan)  # without times, the season is a choice
     frame.loc[310:324, "load"] = np.nan  # a gap across the border, at row 320
@@ -70,9 +74,11 @@ def test_nothing_from_the_test_rows_reaches_scaling_filling_or_any_choice(waves)
     assert_frame_equal(first.predict(frame, level=50), second.predict(frame, level=50), check_exact=True)
     for choice in (
         lambda metrics: (metrics["epochs"], metrics["validation"], metrics["lookback"]),
-        lambda metrics: (metrics["data"]["season"], metrics["baselines"]["ridge"]["penalty"]),
+        lambda metrics: (metrics["data"]["season"], metrics["intervals"]["highest_level"]),
     ):
         assert choice(first.metrics) == choice(second.metrics)
+    one, other = (rivals_of(first.prepare(data), 64)["ridge"].module for data in (frame, changed))
+    assert torch.equal(one.weight, other.weight)
     assert first.metrics["test"] != second.metrics["test"]
 
 
@@ -95,7 +101,7 @@ def test_the_summary_says_which_side_won(fitted, waves):
         "test": {"mse": 0, "mae": 0, "windows": 1},
         "beaten_by": {"mse": [], "mae": []},
     }
-    assert any("beats all three" in line for line in results(metrics))
+    assert any("beats every baseline" in line for line in results(metrics))
 
 
 @pytest.mark.parametrize("lookback", [8, 24], ids=["shorter than the season", "as long"])
@@ -114,15 +120,14 @@ def test_the_naive_baselines_are_scored_on_the_models_targets(waves, lookback):
 
 def test_the_coverage_is_that_of_the_predicted_intervals(fitted, waves):
     inside = []
-    for row in range(375, 395):
+    for row in range(320, 395, 2):
         forecast = fitted.predict(waves[:row], level=62.5)
         for name in ("load", "price"):
             low, high = (forecast[f"{name}-{side}-62.5"].to_numpy() for side in ("lo", "hi"))
             inside += list(waves[name][row : row + 6].between(low, high))
     assert 0.4 < np.mean(inside) < 0.85
-    assert fitted.evaluate(waves[375 - 24 :], "all", level=62.5)["coverage"] == pytest.approx(
-        100 * np.mean(inside)
-    )
+    # Not exactly: `predict` fits the smoothers that give the widths at each origin, and scoring only once.
+    assert fitted.evaluate(waves, level=62.5)["coverage"] == pytest.approx(100 * np.mean(inside), abs=4)
     assert fitted.evaluate(waves, level=80)["coverage"] == fitted.metrics["intervals"]["coverage"]["80"]
 
 
@@ -134,7 +139,7 @@ def test_the_summary_says_when_intervals_were_too_narrow(fitted, waves):
     )
     assert "too narrow" in fit(frame, **LINEAR, epochs=15, learning_rate=1e-2).summary()
     intervals = {"coverage": {"50": 15.0, "80": 90.0, "95": 80.0}, "highest_level": 99}
-    assert "At 50%, 95% they were too narrow" in results(fitted.metrics | {"intervals": intervals})[-1]
+    assert "At 50%, 95% they were too narrow" in "".join(results(fitted.metrics | {"intervals": intervals}))
 
 
 def test_a_level_beyond_the_validation_rows_is_called_a_guess(waves):
@@ -142,3 +147,46 @@ def test_a_level_beyond_the_validation_rows_is_called_a_guess(waves):
     assert "too few to check a level above" in forecaster.summary()
     with pytest.warns(UserWarning, match="too few to check"):
         forecaster.predict(waves, level=99)
+
+
+@pytest.fixture(scope="module")
+def sales():
+    counts = np.random.default_rng(0).poisson([40, 4000], (100, 2)).astype(float)
+    frame = pd.DataFrame(counts, pd.date_range("2024-01-01", periods=100), ["small", "large"])
+    frame.iloc[90, 0] = np.nan
+    return frame.assign(code=1e6)
+
+
+def test_the_summary_leads_with_the_backtests_errors_in_the_tables_units(sales):
+    forecaster = Forecaster(3, model="theta").fit(sales, progress=False)
+    rows = forecaster.backtest(sales).query("series != 'code'")
+    errors = rows["forecast"] - rows["actual"]
+    mae, wape, bias = errors.abs().mean(), 100 * errors.abs().sum() / rows["actual"].sum(), errors.mean()
+    scores = forecaster.metrics["own_units"]
+    assert scores["model"] == pytest.approx({"mae": mae, "wape": wape, "bias": bias}, rel=1e-4)
+    alone = Forecaster(3, model="seasonal_naive").fit(sales, progress=False)
+    assert scores["seasonal_naive"] == alone.metrics["own_units"]["model"]
+    _, ours, naive, *_ = results(forecaster.metrics)
+    assert ours.split() == ["theta", "MAE", f"{mae:.4g}", "WAPE", f"{wape:.1f}%", "bias", f"{bias:+.4g}"]
+    assert naive.startswith("  seasonal naive (7)  MAE")
+
+
+@pytest.mark.parametrize("long", [False, True])
+def test_a_backtest_puts_each_forecast_on_its_own_series_times(sales, long):
+    frame = data = sales[["small", "large"]]
+    if long:  # and one series ends early
+        data = frame.melt(ignore_index=False, var_name="id")[:-30]
+    rows = Forecaster(3, model="seasonal_naive").fit(data, progress=False).backtest(data)
+    assert list(rows) == ["origin", "time", "series", "actual", "forecast"]
+    assert len(rows) == 2 * 18 * 3 - 3
+    assert set((rows["time"] - rows["origin"]).dt.days) == {1, 2, 3}
+    large = rows[rows["series"] == "large"]
+    assert large["time"].max() == frame.index[-31 if long else -1]
+    np.testing.assert_array_equal(large["actual"], frame["large"][large["time"]])
+    np.testing.assert_allclose(large["forecast"], frame["large"].shift(7)[large["time"]], rtol=1e-6)
+
+
+def test_a_backtest_past_its_limit_is_a_sample_and_says_so(fitted, waves, monkeypatch):
+    monkeypatch.setattr("dpr.forecaster.evaluation._MOST_BACKTEST_ROWS", 130)
+    with pytest.warns(UserWarning, match="a sample of 10 of the 75 origins"):
+        assert len(fitted.backtest(waves)) == 120

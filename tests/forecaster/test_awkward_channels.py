@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from pandas.testing import assert_frame_equal
 
+from dpr import Forecaster
 from dpr.training.scoring import score
 from tests.forecaster.quick import LINEAR, fit
 
@@ -74,11 +75,11 @@ def test_a_table_of_constants_is_no_error():
     assert "ties with the best baseline" in forecaster.summary()
 
 
-def test_a_constant_that_has_since_changed_is_held_and_gets_no_interval(waves):
+def test_a_constant_that_has_since_changed_is_held_and_gets_an_interval(waves):
     frame = waves.assign(fixed=3.0, raised=np.where(waves.index < 390, 5.0, 7.5))
     forecast = fit(frame, **LINEAR).predict(frame, level=50).iloc[-1]
     assert list(forecast[["fixed", "fixed-lo-50", "fixed-hi-50", "raised"]]) == [3, 3, 3, 7.5]
-    assert forecast[["raised-lo-50", "raised-hi-50"]].isna().all()
+    assert forecast["raised-lo-50"] < 7.5 < forecast["raised-hi-50"]
 
 
 def test_a_forecast_reads_back_as_far_as_its_gaps_reach(fitted, waves):
@@ -89,6 +90,7 @@ def test_a_forecast_reads_back_as_far_as_its_gaps_reach(fitted, waves):
     assert_frame_equal(forecast, fitted.predict(frame.interpolate()), rtol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:the validation rows are too few")
 def test_what_is_never_negative_is_never_forecast_below_zero():
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"counts": rng.poisson(0.5, 200), "sizes": rng.exponential(size=200)})
@@ -117,3 +119,36 @@ def test_a_shift_of_level_in_the_last_rows_is_named(fitted, waves):
     with pytest.warns(UserWarning, match="level shifted.*: 'step'$"):
         forecaster.predict(frame)
     assert "shifted" not in fitted.summary()
+
+
+@pytest.mark.filterwarnings("ignore:columns that end before")
+@pytest.mark.parametrize("rows", [slice(0, 150), slice(0, 270), slice(290, 400)], ids=str)
+def test_a_series_that_ends_early_or_starts_late_fits_beside_a_constant(waves, rows):
+    frame = waves.assign(load=waves["load"][rows], price=0.0)
+    forecaster = fit(frame, model="auto", lookback=None)
+    assert forecaster.metrics["validation"]["windows"] > 0
+    assert forecaster.predict(frame)["load"].dropna().between(900, 1100).sum() == 6
+
+
+@pytest.fixture(scope="module")
+def smoothing(waves):
+    return Forecaster(3, model="ets").fit(waves, progress=False)
+
+
+def test_new_rows_without_their_history_are_refused(smoothing, waves):
+    with pytest.raises(ValueError, match=r"under 4 values.*give the earlier rows"):
+        smoothing.predict(waves[-3:])
+    assert smoothing.predict(waves[-4:]).notna().all(axis=None)
+
+
+def test_a_series_that_has_ended_is_named_and_is_not_called_late(waves):
+    long = waves.melt("date", var_name="id")[:-300]
+    forecaster = Forecaster(3, model="ets").fit(long, progress=False)
+    assert "Late to start" not in forecaster.summary()
+    with pytest.warns(UserWarning, match="forecast starts in the past: 'price'"):
+        forecaster.predict(long)
+
+
+def test_a_plan_in_future_rows_is_named_as_ignored(smoothing, waves):
+    with pytest.warns(UserWarning, match="a plan in the later rows of 'price' would be ignored"):
+        smoothing.predict(waves.assign(load=waves["load"][:-3]))

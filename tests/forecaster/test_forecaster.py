@@ -32,7 +32,7 @@ def test_with_defaults_the_airline_passengers_beat_seasonal_naive(public_data):
 
 
 def test_a_finer_table_is_not_averaged_in_silence(fitted, waves):
-    finer = waves.assign(date=pd.date_range("2024-01-01", periods=400, freq="30min"))
+    finer = waves.assign(date=pd.date_range("2024-02-01", periods=400, freq="30min"))
     for method in (fitted.predict, fitted.evaluate):
         with pytest.warns(UserWarning, match="Averaged 200 rows"):
             method(finer)

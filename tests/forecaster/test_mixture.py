@@ -8,8 +8,10 @@ import torch
 
 from dpr import Forecaster
 from dpr.cli import main
-from dpr.forecaster.dataset import prepare
-from dpr.forecaster.mixture import MEMBERS, Batch, Mixture
+from dpr.forecaster.calibration import solve_weights
+from dpr.forecaster.dataset import Task, prepare
+from dpr.forecaster.members import Forecast
+from dpr.forecaster.mixture import MEMBERS, Batch
 from dpr.forecaster.summary import results
 from dpr.tables.table import as_table
 from dpr.training.checkpoint import Checkpoint
@@ -60,10 +62,10 @@ def test_the_default_mixes_five_members_and_says_how(mixed, days):
 def test_weights_follow_many_errors_and_stay_near_equal_on_few():
     errors = torch.randn(2, 50, 4, 3, generator=torch.Generator().manual_seed(0))
     zeros = torch.zeros(50, 4, 3)
-    batch = Batch({"ets": errors[0], "theta": 5 * errors[1]}, zeros, zeros, zeros)
-    equal = Mixture({"ets": 0.5, "theta": 0.5}, {}, {}, None)
-    assert equal.weighted([batch], 1000).weights["ets"] > 0.9
-    assert 0.5 < equal.weighted([batch], 0.1).weights["ets"] < 0.6
+    members = {"ets": Forecast(errors[0]), "theta": Forecast(5 * errors[1])}
+    batch = Batch(torch.arange(50), torch.arange(3), members, zeros, zeros, zeros)
+    assert solve_weights([batch], ["ets", "theta"], 1000)["ets"] > 0.9
+    assert 0.5 < solve_weights([batch], ["ets", "theta"], 0.1)["ets"] < 0.6
 
 
 def test_the_test_rows_reach_only_the_refitted_members(mixed, days):
@@ -109,7 +111,7 @@ def test_pcr_and_the_routing_picture_act_on_the_mixtures_network(mixed, days, tm
 )
 def test_the_lookback_covers_a_season_where_the_table_allows(frequency, rows, horizon, lookback):
     table = as_table(timed(frequency, y=noise(rows)))
-    data = prepare(table, horizon, None, None, None, torch.device("cpu"), members=MEMBERS)
+    data = prepare(table, Task(horizon, None, MEMBERS, None, None, torch.device("cpu")))
     assert data.training.lookback == lookback
 
 
@@ -163,8 +165,9 @@ def test_a_subset_is_taken_however_the_run_chose_its_series(mixed, days):
     assert list(mixed.predict(days, columns=["b"])) == ["b"]
     long = days.melt(ignore_index=False, var_name="id").reset_index()
     stacked, planned = Forecaster(6, model="theta").fit(long, progress=False), days.assign(a=days["a"][:-13])
-    for wide in (days[["b"]], planned):
-        pd.testing.assert_frame_equal(stacked.predict(wide), chosen.predict(wide))
+    pd.testing.assert_frame_equal(stacked.predict(days[["b"]]), chosen.predict(days[["b"]]))
+    with pytest.warns(UserWarning, match="end before the table does"):
+        pd.testing.assert_frame_equal(stacked.predict(planned), chosen.predict(planned))
 
 
 def test_no_new_series_is_dropped_in_silence(mixed, days):
@@ -222,7 +225,8 @@ def test_a_loaded_run_of_a_short_table_can_be_fitted_on_a_longer_one(mixed, days
 
 def test_each_series_goes_on_from_its_own_last_value(mixed, days):
     planned = days.assign(a=days["a"].iloc[:-13])
-    forecast = mixed.predict(planned)
+    with pytest.warns(UserWarning, match="starts in the past: 'a'.*later rows of 'b' would be ignored"):
+        forecast = mixed.predict(planned)
     assert len(forecast) == 12
     for name, alone in (("a", days[["a"]].iloc[:-13]), ("b", days[["b"]])):
         expected = mixed.predict(alone)[name]
@@ -231,7 +235,8 @@ def test_each_series_goes_on_from_its_own_last_value(mixed, days):
 
 def test_so_does_each_series_of_a_long_table(days):
     long = days.assign(a=days["a"].iloc[:-13]).melt(ignore_index=False, var_name="id").reset_index()
-    forecast = Forecaster(6, model="theta").fit(long, progress=False).predict(long)
+    with pytest.warns(UserWarning, match="starts in the past: 'a'"):
+        forecast = Forecaster(6, model="theta").fit(long, progress=False).predict(long)
     firsts = forecast.reset_index().groupby("id")["date"].agg(["min", "size"])
     assert firsts.to_numpy().tolist() == [[days.index[-13], 6], [days.index[-1] + pd.Timedelta("1D"), 6]]
 

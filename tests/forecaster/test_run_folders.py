@@ -1,6 +1,10 @@
 """A run's folder has one writer, which removes nothing of the user's."""
 
+import errno
+import itertools
+import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -53,7 +57,7 @@ def test_overwriting_keeps_the_users_files_whatever_their_names(capsys):
         assert main([*DRAWN, "--overwrite", "--seed", seed]) == 0
         assert contents().items() >= mine.items()
         assert len(contents()) == len(mine) + 5
-        assert "training.png exists, and is not one that a run wrote" in capsys.readouterr().err
+        assert "do not describe the new run: 'training.png', 'experts.png'" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["run.json", "metrics.json"])
@@ -64,6 +68,7 @@ def test_a_users_file_that_has_the_name_of_a_runs_is_not_replaced(name, capsys):
     assert contents() == mine
 
 
+@pytest.mark.filterwarnings("default:.*do not describe the new run")
 def test_a_runs_pictures_go_with_it_unless_they_were_changed():
     assert main(DRAWN) == 0
     first = contents()
@@ -74,6 +79,7 @@ def test_a_runs_pictures_go_with_it_unless_they_were_changed():
     assert [name for name in contents() if name.endswith(".png")] == ["training.png"]
 
 
+@pytest.mark.filterwarnings("default:.*do not describe the new run")
 def test_a_damaged_run_can_be_overwritten():
     assert main(FIT) == 0
     (RUN / "run.json").write_text('{"format_ver')
@@ -93,6 +99,64 @@ def test_drafts_of_a_killed_fit_are_no_obstacle_and_are_cleared_away():
     put(".dpr.lock", ".checkpoint/.training.safetensors.0123456789abcdef.partial")
     assert main(FIT) == 0
     assert len(os.listdir(RUN)) == 4
+
+
+@pytest.mark.parametrize("killed_at", ["weights", "run.json", "metrics.json", "series.csv", "training.png"])
+def test_a_kill_leaves_no_report_beside_the_other_runs_model(killed_at, monkeypatch):
+    again = [*DRAWN, "--seed=1"]
+    assert main(again) == 0
+    new = {name: content for name, content in contents().items() if not name.endswith(".json")}
+    assert main([*DRAWN, "--overwrite"]) == 0
+    old, rename = contents(), Path.replace
+
+    def copy_as_a_kill_would_leave_it(draft, target):
+        if target.name.startswith(killed_at):
+            shutil.copytree(RUN, "killed")
+        return rename(draft, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", copy_as_a_kill_would_leave_it)
+        assert main([*again, "--overwrite"]) == 0
+    shutil.rmtree(RUN)
+    Path("killed").rename(RUN)
+    run = Forecaster.load(RUN)
+    assert run.seed == (killed_at not in ("weights", "run.json"))
+    for name, content in contents().items():
+        if name.endswith((".csv", ".png")):
+            assert content == (new if run.seed else old)[name]
+    if (RUN / "metrics.json").exists():
+        assert json.loads(contents()["metrics.json"]) == run.metrics
+    assert main([*again, "--resume"]) == 0
+    assert contents().items() > new.items()
+    assert len(contents()) == len(old)
+
+
+def test_a_write_that_fails_names_its_file_and_changes_nothing(fitted, monkeypatch):
+    assert main(DRAWN) == 0
+    before, sync, calls = contents(), os.fsync, itertools.count()
+
+    def fill_the_disk(descriptor):
+        if next(calls) == 2:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        sync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fill_the_disk)
+    with pytest.raises(OSError, match=r"cannot write run.metrics\.json: No space"):
+        fitted.save(RUN, overwrite=True)
+    assert contents() == before
+
+
+def test_the_switch_reaches_the_disk_before_the_old_weights_go(fitted, monkeypatch):
+    assert main(FIT) == 0
+    (old_weights,), synced = RUN.glob("weights-*"), []
+
+    def record(folder):
+        synced.append((Forecaster.load(folder).model, old_weights.exists()))
+
+    monkeypatch.setattr("dpr.forecaster.run_writer.sync_folder", record)
+    fitted.save(RUN, overwrite=True)
+    assert ("dprnet", True) in synced
+    assert not old_weights.exists()
 
 
 def test_a_second_writer_is_refused_while_a_fit_trains(fitted, monkeypatch, capsys):

@@ -27,6 +27,18 @@ def test_a_loaded_run_gives_the_same_answers(fitted, waves, run):
     assert loaded.metrics == fitted.metrics == json.loads((run / "metrics.json").read_text())
 
 
+def test_editing_the_metrics_changes_no_forecast_and_no_saved_run(waves, tmp_path):
+    forecaster = fit(waves, model="auto")
+    before = forecaster.predict(waves)
+    metrics = forecaster.metrics
+    metrics["data"]["season"] = metrics["horizon"] = 2
+    for member in metrics["members"].values():
+        member["weight"] = round(member["weight"], 1)
+    forecaster.save(tmp_path)
+    for each in (forecaster, Forecaster.load(tmp_path)):
+        assert_frame_equal(each.predict(waves), before, check_exact=True)
+
+
 def test_numbered_columns_and_numpy_settings_survive_saving(waves, tmp_path):
     frame = pd.DataFrame(waves[["load", "price"]].to_numpy())
     original = fit(frame, horizon=np.int64(6), epochs=np.int64(1), model_options={"kernel_sizes": (1,)})
@@ -70,7 +82,8 @@ def test_an_interrupted_save_leaves_one_whole_run(fitted, waves, run, monkeypatc
     survivor, loaded = other if file == "metrics.json" else fitted, Forecaster.load(run)
     assert loaded.metrics == survivor.metrics
     assert_frame_equal(loaded.predict(waves), survivor.predict(waves), check_exact=True)
-    assert len(list(run.iterdir())) == 3 + (survivor is fitted)  # no series.csv of another run
+    assert (run / "series.csv").exists() == (file == "weights")  # never that of the other run
+    assert not list(run.glob(".*"))
 
 
 @pytest.mark.parametrize(
@@ -102,7 +115,7 @@ def test_a_record_that_does_not_describe_its_weights_is_refused(run):
     record, tensors = run_format.read(run)
     del record["weights_sha256"], tensors["network.head.bias"]
     with lock_run_folder(run, overwrite=True) as writer:
-        writer.write(record, tensors, b"")
+        writer.write(record, tensors, {})
     with pytest.raises(ValueError, match=r"damaged.*describe"):
         Forecaster.load(run)
 

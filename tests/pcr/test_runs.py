@@ -14,6 +14,7 @@ from dpr.cli import main
 from dpr.models import MODELS
 from dpr.pcr import ROUTINGS
 
+pytestmark = pytest.mark.filterwarnings("ignore:Left out .new up., .new down.: a network forecasts only")
 TINY = {"d_model": 8, "num_heads": 1, "num_layers": 1, "hidden": 8}
 OPTIONS = {"dprnet": {"d_model": 8}, "patchtst": TINY, "itransformer": TINY}
 
@@ -90,19 +91,16 @@ def test_a_second_fit_replaces_the_first(frozen, cycles):
 
 
 @pytest.mark.parametrize(
-    ("fitted_on", "corrected_on", "rows"),
-    [
-        ((0, 600), (0, 400), "321 to 400"),
-        ((300, 600), (0, 600), "481 to 540"),
-        ((200, 600), (0, 400), "321 to 400"),
-    ],
+    ("fitted_on", "corrected_on"),
+    [((0, 600), (0, 400)), ((300, 600), (0, 600)), ((200, 600), (0, 400))],
     ids=["shorter", "older rows added", "as long but older"],
 )
-def test_a_table_whose_test_rows_were_trained_on_is_refused(cycles, fitted_on, corrected_on, rows):
-    own, other = cycles.iloc[slice(*fitted_on)], cycles.iloc[slice(*corrected_on)]
+def test_a_table_whose_test_rows_were_trained_on_is_refused(cycles, fitted_on, corrected_on):
+    dated = cycles.set_axis(pd.date_range("2020", periods=600))
+    own, other = dated.iloc[slice(*fitted_on)], dated.iloc[slice(*corrected_on)]
     first = fit(own.iloc[:, :4])
     for score in (first.fit_pcr, first.fit_pcr(own).add_channels):
-        with pytest.raises(ValueError, match=f"rows {rows} would be scored as test rows"):
+        with pytest.raises(ValueError, match="test rows of 'a', 'b', 'c', 'd' are not later"):
             score(other)
 
 
@@ -110,22 +108,33 @@ def test_rows_that_only_the_correction_learned_from_are_no_test_rows_until_it_is
     first = fit(cycles.iloc[:400, :4])
     first.fit_pcr(cycles).save(tmp_path)
     corrected = Forecaster.load(tmp_path)
-    with pytest.raises(ValueError, match="rows 321 to 400 would be scored as test rows"):
+    with pytest.raises(ValueError, match="may have learned from the test rows"):
         corrected.evaluate(cycles[:400])
     again = corrected.fit_pcr(cycles[:400])
     assert again.evaluate(cycles[:400]) == first.fit_pcr(cycles[:400]).metrics["test"]
 
 
-def test_the_runs_scores_are_kept_for_its_own_table_alone(frozen, cycles, monkeypatch):
+def test_the_model_without_pcr_is_scored_on_the_same_table(frozen, cycles):
     changed = cycles.copy()
     changed.iloc[-1] += 50
     metrics = frozen.fit_pcr(changed).metrics
     assert metrics["frozen"] == frozen.evaluate(changed) != frozen.metrics["test"]
     assert metrics["baselines"] == fit(changed.iloc[:, :4]).metrics["baselines"]
 
-    monkeypatch.delattr("dpr.forecaster.assessment.fit_ridge")
     metrics = frozen.fit_pcr(cycles).fit_pcr(cycles).metrics
     assert (metrics["frozen"], metrics["baselines"]) == (frozen.metrics["test"], frozen.metrics["baselines"])
+
+
+def test_a_correction_that_changes_nothing_leaves_forecasts_and_intervals_as_they_were(cycles, tmp_path):
+    # The columns swap their habits where the validation rows begin, so no correction helps there.
+    frame = cycles.iloc[:, :2].copy()
+    frame.iloc[420:] = cycles.iloc[420:, 1::-1].to_numpy()
+    first = Forecaster(4, 12, epochs=1, model_options={"d_model": 8}).fit(frame, progress=False)
+    corrected = first.fit_pcr(frame)
+    assert "PCR changes nothing" in corrected.summary()
+    corrected.save(tmp_path)
+    for run in (corrected, Forecaster.load(tmp_path)):
+        assert run.predict(frame, level=50).equals(first.predict(frame, level=50))
 
 
 def test_a_corrected_run_keeps_its_level_and_what_was_left_out(cycles):
@@ -175,7 +184,7 @@ def test_the_command_writes_a_run_that_predicts(run, tmp_path, capsys, cycles):
 def test_the_command_refuses_test_rows_that_were_trained_on(run, tmp_path, capsys, cycles):
     cycles[:400].to_csv("data.csv", index=False)
     assert main(run) == 1
-    assert "rows 321 to 400 would be scored as test rows" in capsys.readouterr().err
+    assert re.search("may have learned from the test rows.*fit a new run", capsys.readouterr().err)
     assert not (tmp_path / "corrected").exists()
 
 

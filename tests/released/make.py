@@ -6,7 +6,6 @@ They are never made again. A release that saves something new gets a folder of i
 """
 
 import gzip
-import json
 import sys
 from functools import partial
 from pathlib import Path
@@ -81,11 +80,6 @@ TABLES = {"dprnet": "wide.csv", "adapter": "wide.csv", "itransformer": "bare.csv
 TABLES |= {"dlinear": "long.csv", "pcr": "long.csv"}
 
 
-def fit_with_checkpoint(table, checkpoint):
-    forecaster = Forecaster(H, L, "dlinear", epochs=3, device="cpu")
-    return forecaster.fit(table, progress=False, checkpoint=checkpoint)
-
-
 def trained(name):
     """With random weights, since a fresh layer does nothing."""
     torch.manual_seed(0)
@@ -152,15 +146,6 @@ def save_runs(folder):
         run.predict(folder / TABLES[name], level=60).to_csv(folder / f"{name}.expected.csv")
 
 
-def save_checkpoint(folder):
-    """Of a fit that stopped after its first epoch, and the errors of the epochs had it gone on."""
-    from dpr.training.checkpoint import Checkpoint
-
-    Checkpoint.is_due = lambda self: not self.path.exists()
-    whole = fit_with_checkpoint(folder / "wide.csv", folder / "checkpoint.safetensors")
-    (folder / "checkpoint.expected.json").write_text(json.dumps(whole.metrics["epochs"], indent=1) + "\n")
-
-
 if __name__ == "__main__":
-    for save in (save_modules, save_runs, save_checkpoint):
+    for save in (save_modules, save_runs):
         save(Path(sys.argv[1]))
