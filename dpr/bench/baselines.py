@@ -42,19 +42,20 @@ def _shifted_sums(
     return torch.cat(branches, -1)
 
 
-def _dpr(convolutions: Convolutions, a: dict[str, Any]) -> Tensor:
-    x, mask, state = a["x"], a.get("mask"), a.get("state")
+def _dpr(convolutions: Convolutions, call: dict[str, Any]) -> Tensor:
+    x, mask, state = call["x"], call.get("mask"), call.get("state")
     rows = x if mask is None else x.masked_fill(~mask[..., None], 0)
     if state is not None:
         rows = torch.cat([state.to(x.dtype), rows], 1)
-    paddings = [_padding(w.shape[-1], a["causal"], rows.shape[1] - x.shape[1]) for w in a["conv_weights"]]
-    z = convolutions(rows, a["conv_weights"], a["conv_biases"], paddings)
-    context = F.gelu(F.linear(z, a["proj_weight"], a["proj_bias"]))
-    logits = a["tau"] * F.linear(F.normalize(context, dim=-1), F.normalize(a["centroids"], dim=-1))
-    if a.get("top_k"):
-        logits = logits.masked_fill(logits < logits.topk(a["top_k"]).values[..., -1:], -torch.inf)
+    history = rows.shape[1] - x.shape[1]
+    paddings = [_padding(weight.shape[-1], call["causal"], history) for weight in call["conv_weights"]]
+    z = convolutions(rows, call["conv_weights"], call["conv_biases"], paddings)
+    context = F.gelu(F.linear(z, call["proj_weight"], call["proj_bias"]))
+    logits = call["tau"] * F.linear(F.normalize(context, dim=-1), F.normalize(call["centroids"], dim=-1))
+    if call.get("top_k"):
+        logits = logits.masked_fill(logits < logits.topk(call["top_k"]).values[..., -1:], -torch.inf)
     routing = logits.softmax(-1) if mask is None else logits.softmax(-1) * mask[..., None]
-    return x * (1 + a["gamma"] * (routing @ a["basis"]))
+    return x * (1 + call["gamma"] * (routing @ call["basis"]))
 
 
 def conv1d_form(**arguments: Any) -> Tensor:

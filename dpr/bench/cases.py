@@ -18,9 +18,7 @@ class Case:
     causal: bool = False
     transposed: bool = False  # x is a view of [N, d, L], as a Conv1d leaves it
     frozen: bool = False  # only x wants a gradient
-    autocast: str | None = (
-        None  # its dtype, for an fp32 x such as LayerNorm hands on; a half x implies its own
-    )
+    autocast: str | None = None  # for an fp32 x; a half x runs under autocast to its own dtype
     masked: bool = False  # each sequence ends in padding, of up to half its length
     top_k: int | None = None
     step: bool = False  # a causal call that continues from a state
@@ -51,12 +49,18 @@ class Case:
     def flops(self, backward: bool) -> int:
         """The fewest that the convolutions and products need. Recomputing earns nothing."""
         d, k, context = self.channels, self.patterns, self.context
-        rows = self.length + self.step * (max(self.kernels) - 1)
+        rows = self.length + (max(self.kernels) - 1 if self.step else 0)
         taps = sum(min(width, rows) for width in self.kernels)  # the others meet padding
-        # Branches that see no neighbours fold into one projection.
-        perceive = d * context if taps == len(self.kernels) else d * (taps + len(self.kernels) * context)
-        forward = 2 * (perceive + context * k + k * d + d)
-        return self.tokens * forward * (1 if not backward else 2 if self.frozen else 3)
+        folds = taps == len(self.kernels)  # branches that see no neighbours fold into one projection
+        to_context = d * context if folds else d * (taps + len(self.kernels) * context)
+        forward = 2 * (to_context + context * k + k * d + d)
+        return self.tokens * forward * self.products(backward)
+
+    def products(self, backward: bool) -> int:
+        """How many products each one of the forward pass becomes: backward adds one for each operand."""
+        if not backward:
+            return 1
+        return 2 if self.frozen else 3
 
     def bytes_moved(self, backward: bool) -> int:
         """Forward reads x and writes y; backward reads x and dy, and writes dx."""
@@ -67,9 +71,8 @@ class Case:
         generator = torch.Generator().manual_seed(0)
 
         def draw(*shape: int, scale: float = 1.0) -> Tensor:
-            return (
-                (scale * torch.randn(shape, generator=generator)).to(device).requires_grad_(not self.frozen)
-            )
+            values = scale * torch.randn(shape, generator=generator)
+            return values.to(device).requires_grad_(not self.frozen)
 
         d, features, context = self.channels, len(self.kernels) * self.channels, self.context
         x = draw(self.sequences, self.length, d).detach().to(getattr(torch, self.dtype))
@@ -117,20 +120,34 @@ def half_dtype(gpu: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cuda.get_device_capability(gpu) >= (8, 0) else torch.float16
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def gpu_headline_cases(half: str) -> list[Case]:
+    """Shapes that are bound by memory, by the host and by latency, each in every precision."""
+    # The first two are DPRNet's on Traffic and on ETT: 32 windows of 862 and of 7 channels.
+    shapes = [(27584, 12, 256), (224, 12, 256), (32, 192, 512)]
+    return [
+        *(Case(*shape, dtype=half) for shape in shapes),
+        *(Case(*shape, autocast=half) for shape in shapes),  # what DPRNet's layer gets under autocast
+        *(Case(*shape) for shape in shapes),
+    ]
+
+
+def gpu_option_cases(half: str) -> list[Case]:
+    return [
+        Case(32, 192, 512, dtype=half, masked=True),
+        Case(27584, 12, 256, dtype=half, top_k=2),
+        Case(64, 1, 256, dtype=half, step=True),
+    ]
+
+
 def standard_cases(device: torch.device) -> list[Case]:
     """The headline case comes first."""
     if device.type == "cuda":
-        half = str(half_dtype(device)).removeprefix("torch.")
-        return [
-            Case(27584, 12, 256, dtype=half),  # DPRNet on Traffic: 32 windows of 862 channels
-            Case(27584, 12, 256, autocast=half),  # what DPRNet's layer gets under autocast
-            Case(27584, 12, 256),
-            Case(224, 12, 256, dtype=half),
-            Case(32, 192, 512, dtype=half),
-            Case(32, 192, 512, dtype=half, masked=True),
-            Case(27584, 12, 256, dtype=half, top_k=2),
-            Case(64, 1, 256, dtype=half, step=True),
-        ]
+        half = dtype_name(half_dtype(device))
+        return gpu_headline_cases(half) + gpu_option_cases(half)
     return [
         Case(224, 12, 256),  # DPRNet on ETT: 32 windows of 7 channels
         Case(7, 12, 256),

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dpr.bench.baselines import FORMS, conv1d_form, in_float32
 from dpr.bench.cases import Case, leaves, trainable
-from dpr.bench.timing import median_seconds
+from dpr.bench.timing import back_to_back_seconds, median_seconds
 from dpr.bench.verify import TOLERANCES, errors, exact_results, judge
 from dpr_kernels import backend_for, backends, cpu_peak_flops, fused_dpr
 
@@ -38,6 +38,7 @@ class Row:
     ceiling_share: dict[str, float] | None
     saved_for_backward: float  # besides the inputs, as a multiple of the first
     error: float  # the worst among the output and the gradients
+    back_to_back_milliseconds: dict[str, float] | None = None  # by pass, on a GPU
 
 
 @dataclass(frozen=True)
@@ -68,10 +69,9 @@ def _autocasting(op: Callable, dtype: torch.dtype, device: torch.device) -> Op:
 
 def forget_compiled() -> None:
     torch.compiler.reset()  # past eight shapes, a function would silently run uncompiled
-    # Inductor writes both into its code, but its disk cache does not always tell them apart.
-    torch.compiler.config.cache_key_tag = (
-        f"{torch.get_num_threads()} {torch.backends.cpu.get_cpu_capability()}"
-    )
+    # Inductor writes these two into its code, but its disk cache does not always tell them apart.
+    threads, instruction_set = torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()
+    torch.compiler.config.cache_key_tag = f"{threads} {instruction_set}"
 
 
 def _multiplies_natively(dtype: torch.dtype, device: torch.device) -> bool:
@@ -83,30 +83,32 @@ def _multiplies_natively(dtype: torch.dtype, device: torch.device) -> bool:
     return found and torch.backends.cpu.get_cpu_capability() != "AVX2"
 
 
-def _contenders(
-    arguments: dict[str, Any], dtype: torch.dtype, names: Sequence[str], compiled: bool
-) -> Iterator[tuple[str, Op]]:
-    """`fused_dpr` on each named back end, then PyTorch's forms."""
-    precision = dtype, arguments["x"].device
+def contenders(
+    arguments: dict[str, Any], names: Sequence[str], compiled: bool, dtype: torch.dtype
+) -> dict[str, Op]:
+    """`fused_dpr` on each named back end, then PyTorch's forms. Each compiles when it is first called."""
+    device = arguments["x"].device
+    ops = {}
     for backend in names:
-        op = functools.partial(fused_dpr, backend=backend)
-        chosen = _autocasting(backend_for, *precision)(**arguments, backend=backend)
-        yield f"fused_dpr ({chosen})", _autocasting(op, *precision)
-
-    def prepared(form: Op, finish: Callable[[Op], Op] = lambda op: op) -> Op:
-        return (
-            _autocasting(finish(form), *precision)
-            if _multiplies_natively(*precision)
-            else finish(in_float32(form))
+        chosen = _autocasting(backend_for, dtype, device)(**arguments, backend=backend)
+        ops[f"fused_dpr ({chosen})"] = _autocasting(
+            functools.partial(fused_dpr, backend=backend), dtype, device
         )
 
-    yield "eager, Conv1d", prepared(conv1d_form)
-    if not compiled:
-        yield "eager, shifted sums", prepared(FORMS["shifted sums"])
-        return
-    forget_compiled()
-    for name, form in FORMS.items():
-        yield f"compiled, {name}", prepared(form, torch.compile(fullgraph=True, dynamic=False))
+    def baseline(form: Op, compile_it: bool = False) -> Op:
+        native = _multiplies_natively(dtype, device)
+        op = form if native else in_float32(form)
+        if compile_it:
+            op = torch.compile(fullgraph=True, dynamic=False)(op)
+        return _autocasting(op, dtype, device) if native else op
+
+    ops["eager, Conv1d"] = baseline(conv1d_form)
+    if compiled:
+        forget_compiled()
+        ops |= {f"compiled, {name}": baseline(form, compile_it=True) for name, form in FORMS.items()}
+    else:
+        ops["eager, shifted sums"] = baseline(FORMS["shifted sums"])
+    return ops
 
 
 def _is_fused(label: str) -> bool:
@@ -118,7 +120,7 @@ def checked_contenders(
 ) -> tuple[dict[str, Op], dict[str, float]]:
     """The contenders by label, and each one's worst error. Raises if one is wrong."""
     dtype = precision or arguments["x"].dtype
-    ops, exact = dict(_contenders(arguments, dtype, names, compiled)), exact_results(arguments)
+    ops, exact = contenders(arguments, names, compiled, dtype), exact_results(arguments)
     worst = {}
     for label, op in ops.items():
         found = errors(op, arguments, exact)
@@ -126,7 +128,8 @@ def checked_contenders(
         # autocast their sums for the parameters' gradients can overflow.
         if not _is_fused(label) and dtype is not torch.float32:
             found = {name: found[name] for name in ("y", "grad x")}
-        worst[label] = judge(label, found, TOLERANCES[dtype if _is_fused(label) else torch.bfloat16])
+        tolerances = TOLERANCES[dtype if _is_fused(label) else torch.bfloat16]
+        worst[label] = judge(label, found, tolerances)
     return ops, worst
 
 
@@ -159,16 +162,20 @@ def race(
     arguments: dict[str, Any],
     device: torch.device,
     seconds: float,
-    least: dict[str, float],
+    at_ceiling: dict[str, float],
 ) -> list[Row]:
-    """Time checked contenders. `least` is each pass's time at the hardware's ceiling, if there is one."""
+    """Time checked contenders. `at_ceiling` is each pass's time at the hardware's limit, if that is known."""
     fused = set(filter(_is_fused, ops))
 
     times = {}
+    back_to_back: dict[str, dict[str, float]] = {label: {} for label in ops}
     for backward, name in zip((False, True), PASSES, strict=True):
         calls = {label: timed_call(op, arguments, backward) for label, op in ops.items()}
         with torch.set_grad_enabled(backward):
             times[name] = median_seconds(calls, device, seconds)
+            if device.type == "cuda":
+                for label, call in calls.items():
+                    back_to_back[label][name] = 1e3 * back_to_back_seconds(call, device)
     best = {name: min(t for label, t in times[name].items() if label not in fused) for name in PASSES}
 
     return [
@@ -177,9 +184,10 @@ def race(
             fused=label in fused,
             milliseconds={name: 1e3 * times[name][label] for name in PASSES},
             speed_up={name: best[name] / times[name][label] for name in PASSES},
-            ceiling_share={name: least[name] / times[name][label] for name in least} or None,
+            ceiling_share={name: at_ceiling[name] / times[name][label] for name in at_ceiling} or None,
             saved_for_backward=_saved_for_backward(op, arguments),
             error=worst[label],
+            back_to_back_milliseconds=back_to_back[label] or None,
         )
         for label, op in ops.items()
     ]
@@ -191,12 +199,15 @@ def measure(
     ceiling: Ceiling | None,
     names: Sequence[str] = ("auto",),
     compiled: bool = True,
-    seconds: float = 3.0,
+    seconds: float | None = None,
 ) -> Result:
+    """The contenders share `seconds` in each pass. By default a CPU gets more, as its timings vary more."""
+    if seconds is None:
+        seconds = 1.0 if device.type == "cuda" else 3.0
     arguments = case.arguments(device)
     ops, worst = checked_contenders(arguments, names, compiled, case.precision)
-    least = {}
+    at_ceiling = {}
     if ceiling:
         work = case.bytes_moved if ceiling.unit == "B/s" else case.flops
-        least = {name: work(name != "forward") / ceiling.rate for name in PASSES}
-    return Result(case, ceiling, race(ops, worst, arguments, device, seconds, least))
+        at_ceiling = {name: work(name != "forward") / ceiling.rate for name in PASSES}
+    return Result(case, ceiling, race(ops, worst, arguments, device, seconds, at_ceiling))

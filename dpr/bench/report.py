@@ -18,10 +18,22 @@ def _header() -> list[str]:
     ]
 
 
+def _lines(rows: list[Row]) -> list[str]:
+    """A line for each row and, on a GPU, one below it with the wall-clock times."""
+    lines = []
+    for row in rows:
+        lines.append(_cells(row))
+        if times := row.back_to_back_milliseconds:
+            cells = "".join(f"{times[name]:11.3f}{'':19}" for name in PASSES)
+            lines.append(f"{'  back to back':32}{cells}".rstrip())
+    return lines
+
+
 def sweep_lines(result: Result, first: bool) -> str:
-    """Of the fused contenders alone."""
-    title = f"{result.case}, {result.threads} thread{'s' * (result.threads > 1)}"
-    return "\n".join([*_header() * first, title, *(_cells(row) for row in result.rows if row.fused)])
+    """The fused contenders' lines, under a header for the first case."""
+    header = _header() if first else []
+    title = f"{result.case}, {result.threads} {'thread' if result.threads == 1 else 'threads'}"
+    return "\n".join([*header, title, *_lines([row for row in result.rows if row.fused])])
 
 
 def sweep_summary(summary: dict[str, dict[str, dict[str, float]]]) -> str:
@@ -38,7 +50,7 @@ def table(result: Result) -> str:
     lines = [
         str(result.case),
         *_header(),
-        *map(_cells, result.rows),
+        *_lines(result.rows),
         "speed-up: over PyTorch's best here. saved: kept for backward, as a multiple of the input.",
     ]
     if ceiling := result.ceiling:

@@ -41,8 +41,8 @@ class RidgeCase:
         features = torch.randn(*shape, 2 * self.experts, generator=generator, dtype=torch.float64)
         features = features + features.mean(1, keepdim=True)
         gram = features @ features.mT / (2 * self.experts)
-        w, slack, lots = 0.2 + torch.rand(3, *shape, generator=generator, dtype=torch.float64)
-        used = lots.argsort(1) < (self.experts if self.binding else self.k)
+        w, slack, sort_keys = 0.2 + torch.rand(3, *shape, generator=generator, dtype=torch.float64)
+        used = sort_keys.argsort(1) < (self.experts if self.binding else self.k)
         w = w * used / (w * used).sum(1, keepdim=True)
         rhs = (gram @ w[..., None])[..., 0] + ridge * w - 0.1 * slack * ~used
         gram, rhs = (t.to(device, getattr(torch, self.dtype)).requires_grad_() for t in (gram, rhs))
@@ -61,10 +61,8 @@ def verify(label: str, op: Op, arguments: dict[str, Any], dtype: torch.dtype) ->
     return judge(label, errors(op, arguments, exact), _TOLERANCES[dtype])
 
 
-def checked_contenders(
-    arguments: dict[str, Any], names: Sequence[str], compiled: bool
-) -> tuple[dict[str, Op], dict[str, float]]:
-    """The contenders by label, and each one's worst error. Raises if one is wrong."""
+def contenders(arguments: dict[str, Any], names: Sequence[str], compiled: bool) -> dict[str, Op]:
+    """The solver on each named back end, then PyTorch's forms. Each compiles when it is first called."""
     ops: dict[str, Op] = {}
     for backend in names:
         label = f"sparse_ridge_solve ({ridge_backend_for(**arguments, backend=backend)})"
@@ -79,8 +77,17 @@ def checked_contenders(
         forget_compiled()
         search = torch.compile(baselines.search, fullgraph=True, dynamic=False)
         searches["compiled, elimination"] = functools.partial(search, baselines.by_elimination, supports)
-    ops |= {label: functools.partial(baselines.solve_with, search) for label, search in searches.items()}
-    return ops, {label: verify(label, op, arguments, gram.dtype) for label, op in ops.items()}
+    return ops | {
+        label: functools.partial(baselines.solve_with, search) for label, search in searches.items()
+    }
+
+
+def checked_contenders(
+    arguments: dict[str, Any], names: Sequence[str], compiled: bool
+) -> tuple[dict[str, Op], dict[str, float]]:
+    """The contenders by label, and each one's worst error. Raises if one is wrong."""
+    ops = contenders(arguments, names, compiled)
+    return ops, {label: verify(label, op, arguments, arguments["gram"].dtype) for label, op in ops.items()}
 
 
 def measure(

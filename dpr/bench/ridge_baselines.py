@@ -38,6 +38,7 @@ def by_lapack(gram: Tensor, rhs: Tensor, supports: Tensor) -> tuple[Tensor, Tens
 
 
 def by_elimination(gram: Tensor, rhs: Tensor, supports: Tensor) -> tuple[Tensor, Tensor]:
+    """The first weight is 1 less the others, which leaves them the unconstrained system h w = g."""
     gram, rhs = gram.permute(1, 2, 0).contiguous(), rhs.T.contiguous()
     first, *rest = supports.T
     corner, base = gram[first, first], rhs[first]
@@ -52,15 +53,14 @@ def by_elimination(gram: Tensor, rhs: Tensor, supports: Tensor) -> tuple[Tensor,
             g[j] = g[j] - ratio * g[i]
             for t in range(i + 1, j + 1):
                 h[j][t] = h[j][t] - ratio * h[t][i]
-    left, feasible = torch.ones_like(corner), objective < math.inf
+    first_weight, feasible = torch.ones_like(corner), objective < math.inf
     for i in reversed(range(len(rest))):
         for j in range(i + 1, len(rest)):
             g[i] = g[i] - h[j][i] * g[j]
         g[i] = g[i] / h[i][i]
-        left, feasible = left - g[i], feasible & (g[i] >= 0)
-    return torch.stack([left, *g]).permute(2, 1, 0), torch.where(
-        feasible & (left >= 0), objective, math.inf
-    ).T
+        first_weight, feasible = first_weight - g[i], feasible & (g[i] >= 0)
+    weights = torch.stack([first_weight, *g]).permute(2, 1, 0)
+    return weights, torch.where(feasible & (first_weight >= 0), objective, math.inf).T
 
 
 def search(solve: Solve, supports: list[Tensor], gram: Tensor, rhs: Tensor, ridge: float) -> Tensor:
@@ -83,5 +83,6 @@ def solve_with(search: Callable[..., Tensor], gram: Tensor, rhs: Tensor, k: int,
     if torch.is_grad_enabled():
         used = (w > 0).double()
         gram = (gram + gram.mT) / 2 * (used[:, None] * used[..., None])
-        w = _bordered_solve(gram + torch.diag_embed(1 - used + ridge * used), rhs * used, used)[:, :-1]
+        diagonal = 1 - used + ridge * used  # an unused expert gets the equation w = 0
+        w = _bordered_solve(gram + torch.diag_embed(diagonal), rhs * used, used)[:, :-1]
     return w.to(dtype)

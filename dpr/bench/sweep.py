@@ -5,12 +5,12 @@ import dataclasses
 import functools
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from dpr.bench import compare, ridge, sweep_cases
-from dpr.bench.cases import Case, half_dtype
+from dpr.bench.cases import Case, dtype_name, half_dtype
 from dpr.bench.compare import PASSES, Ceiling, Result, Row
 from dpr.bench.timing import median_seconds
 from dpr_kernels import backend_for, fused_dpr, ridge_backend_for
@@ -31,11 +31,11 @@ def _threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _refusal(choose: Callable[..., str], one: Any, device: torch.device, backend: str) -> RuntimeError | None:
+def _refusal(choose: Callable[..., str], case: Any, device: torch.device, backend: str) -> str | None:
     try:
-        choose(**one.arguments(device), backend=backend)
+        choose(**case.arguments(device), backend=backend)
     except RuntimeError as refusal:
-        return refusal
+        return str(refusal)
     return None
 
 
@@ -49,15 +49,17 @@ def _at_peak(case: Case, result: Result, ceiling: Ceiling) -> dict[str, float]:
         "dz": lambda: torch.mm(h, weight, out=dz),
         "dweight": lambda: torch.mm(h.T, z, out=dweight),
     }
-    least = 2 * z.numel() * case.context / ceiling.rate
-    lost = [1e3 * max(0, t - least) for t in median_seconds(products, z.device, _SECONDS / 4).values()]
-    row = result.rows[0]
-    return {
-        # Noise apart, what is left cannot be less than the products at the peak.
-        name: max(row.speed_up[name] * row.milliseconds[name] - sum(lost[:count]), 1e3 * count * least)
-        / row.milliseconds[name]
-        for name, count in zip(PASSES, (1, 2 if case.frozen else 3), strict=True)
-    }
+    peak_ms = 1e3 * 2 * z.numel() * case.context / ceiling.rate
+    seconds = median_seconds(products, z.device, _SECONDS / 4)
+    lost_ms = [max(0, 1e3 * taken - peak_ms) for taken in seconds.values()]
+    fused, gains = result.rows[0], {}
+    for backward, name in zip((False, True), PASSES, strict=True):
+        count = case.products(backward)
+        pytorch_ms = fused.speed_up[name] * fused.milliseconds[name]
+        # Noise could otherwise leave less time than the products take at the peak.
+        ideal_ms = max(pytorch_ms - sum(lost_ms[:count]), count * peak_ms)
+        gains[name] = ideal_ms / fused.milliseconds[name]
+    return gains
 
 
 def _scaling(arguments: dict[str, Any], backend: str) -> dict[str, float]:
@@ -80,56 +82,65 @@ def _measure_dpr(case: Case, device: torch.device, names: Sequence[str], compile
     return result
 
 
-def _parts(op: str, seed: int, count: int, device: torch.device) -> tuple[list[Any], str, Callable, Callable]:
-    """An op's cases, the name of their batch size, its choice of back end, and how to measure a case."""
+class _Sweep(NamedTuple):
+    cases: list[Any]
+    batch_field: str  # of a case
+    choose_backend: Callable[..., str]
+    measure: Callable[..., Result]
+
+
+def _sweep_of(op: str, seed: int, count: int, device: torch.device) -> _Sweep:
     if op == "ridge":
         measure = functools.partial(ridge.measure, seconds=_SECONDS)
-        return sweep_cases.ridge_cases(seed, count), "problems", ridge_backend_for, measure
-    half = str(half_dtype(device) if device.type == "cuda" else torch.bfloat16).removeprefix("torch.")
-    return sweep_cases.dpr_cases(seed, count, half), "sequences", backend_for, _measure_dpr
+        return _Sweep(sweep_cases.ridge_cases(seed, count), "problems", ridge_backend_for, measure)
+    half = dtype_name(half_dtype(device) if device.type == "cuda" else torch.bfloat16)
+    return _Sweep(sweep_cases.dpr_cases(seed, count, half), "sequences", backend_for, _measure_dpr)
 
 
 def sweep(
     op: str, seed: int, count: int, device: torch.device, names: Sequence[str], compiled: bool
 ) -> Iterator[Result]:
-    """A third of the cases run on one thread. A back end sits out those that are past its limits."""
-    cases, batch_axis, choose, measure = _parts(op, seed, count, device)
-    ones = [dataclasses.replace(case, **{batch_axis: 1}) for case in cases]
-    refusals = {name: [_refusal(choose, one, device, name) for one in ones] for name in names}
+    """On a CPU, a third of the cases run on one thread. A back end skips those that are past its limits."""
+    cases, batch_field, choose_backend, measure = _sweep_of(op, seed, count, device)
+    smallest = [dataclasses.replace(case, **{batch_field: 1}) for case in cases]
+    refusals = {name: [_refusal(choose_backend, case, device, name) for case in smallest] for name in names}
     for reasons in refusals.values():
         if all(reasons):
-            raise reasons[0]  # type: ignore[misc]
-    for i, alone in enumerate(sweep_cases.Draws(f"threads {seed}", count).one_in(3)):
-        if willing := [name for name in names if not refusals[name][i]]:
-            with _threads(1 if alone and device.type == "cpu" else torch.get_num_threads()):
-                yield measure(cases[i], device, willing, compiled)
+            raise RuntimeError(reasons[0])
+    for i, one_thread in enumerate(sweep_cases.Draws(f"threads {seed}", count).one_in(3)):
+        if able := [name for name in names if not refusals[name][i]]:
+            with _threads(1 if one_thread and device.type == "cpu" else torch.get_num_threads()):
+                yield measure(cases[i], device, able, compiled)
 
 
 def _figures(taken: list[tuple[Result, Row]]) -> dict[str, dict[str, float]]:
-    every = [row.speed_up for _, row in taken]
-    single = [(r.case, row) for r, row in taken if isinstance(r.case, Case) and r.case.dtype == "float32"]
-    at_peak, scaling = (
-        [r.probes[name] for r, row in taken if name in r.probes and row is r.rows[0]]
-        for name in (_AT_PEAK, _SCALING)
-    )
+    """Sum up one back end's rows. A figure that no case bears on is left out."""
+    every, fp32, fp32_many_tokens = [], [], []
+    probes: dict[str, list[dict[str, float]]] = {_AT_PEAK: [], _SCALING: []}
+    for result, row in taken:
+        every.append(row.speed_up)
+        if isinstance(result.case, Case) and result.case.dtype == "float32":
+            fp32.append(row.speed_up)
+            if result.case.tokens >= _FEW_TOKENS:
+                fp32_many_tokens.append(row.speed_up)
+        if row is result.rows[0]:  # only the first back end is probed
+            for name, gains in result.probes.items():
+                probes[name].append(gains)
+
     mean, large = statistics.geometric_mean, f"{_SCALING}, from {_LARGE_BYTES >> 20} MB"
     figures: list[tuple[str, Callable[[list[float]], float], list[dict[str, float]]]] = [
         ("geometric mean", mean, every),
-        ("geometric mean, fp32", mean, [row.speed_up for _, row in single]),
-        (f"geometric mean, fp32, {_AT_PEAK}", mean, at_peak),
-        (
-            f"worst fp32 case of {_FEW_TOKENS} tokens or more",
-            min,
-            [row.speed_up for case, row in single if case.tokens >= _FEW_TOKENS],
-        ),
+        ("geometric mean, fp32", mean, fp32),
+        (f"geometric mean, fp32, {_AT_PEAK}", mean, probes[_AT_PEAK]),
+        (f"worst fp32 case of {_FEW_TOKENS} tokens or more", min, fp32_many_tokens),
         ("worst case", min, every),
-        (f"{large}: geometric mean", mean, scaling),
-        (f"{large}: worst", min, scaling),
+        (f"{large}: geometric mean", mean, probes[_SCALING]),
+        (f"{large}: worst", min, probes[_SCALING]),
     ]
     return {
-        name: {"gain": combine([gain for each in gains for gain in each.values()]), "cases": len(gains)}
-        for name, combine, gains in figures
-        if gains
+        name: {"gain": combine([gain for by_pass in cases for gain in by_pass.values()]), "cases": len(cases)}
+        for name, combine, cases in figures
+        if cases
     }
 
 

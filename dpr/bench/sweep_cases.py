@@ -57,24 +57,30 @@ def dpr_cases(seed: int, count: int, half: str = "bfloat16") -> list[Case]:
         draws.one_in(5),  # transposed
         draws.one_in(5),  # frozen
     )
-    plain, more = [Case(1, *values) for values in zip(*axes, strict=True)], Draws(f"features {seed}", count)
-    steps = itertools.cycle((True, False))  # among the causal cases
-    ones = [
-        replace(one, masked=masked, top_k=2 if hard else None, step=one.causal and next(steps))
-        for one, masked, hard in zip(plain, more.one_in(5), more.one_in(5), strict=True)
-    ]
-    filling = [MAX_BYTES // one.bytes for one in ones]
-    allowed = [max(1, MAX_FLOPS // one.flops(backward=False)) for one in ones]
-    fractions = draws.fractions()
-    # The largest input goes to a case that can afford it.
-    top, able = (
-        fractions.index(max(fractions)),
-        max(range(count), key=lambda i: min(1, allowed[i] / filling[i])),
-    )
-    fractions[top], fractions[able] = fractions[able], fractions[top]
+    cases = [Case(1, *values) for values in zip(*axes, strict=True)]
+    cases = _with_options(cases, Draws(f"features {seed}", count))
+    return _with_batch_sizes(cases, draws.fractions())
+
+
+def _with_options(cases: list[Case], draws: Draws) -> list[Case]:
+    is_step = itertools.cycle((True, False))  # among the causal cases
     return [
-        replace(one, sequences=min(round(full**fraction), most))
-        for one, full, most, fraction in zip(ones, filling, allowed, fractions, strict=True)
+        replace(case, masked=masked, top_k=2 if has_top_k else None, step=case.causal and next(is_step))
+        for case, masked, has_top_k in zip(cases, draws.one_in(5), draws.one_in(5), strict=True)
+    ]
+
+
+def _with_batch_sizes(cases: list[Case], fractions: list[float]) -> list[Case]:
+    """Each fraction places a case on a log scale from one sequence to MAX_BYTES, within MAX_FLOPS."""
+    most_by_bytes = [MAX_BYTES // case.bytes for case in cases]
+    most_by_flops = [max(1, MAX_FLOPS // case.flops(backward=False)) for case in cases]
+    # The largest fraction goes to the case that MAX_FLOPS lets come closest to MAX_BYTES.
+    reach = [min(1, flops / size) for flops, size in zip(most_by_flops, most_by_bytes, strict=True)]
+    largest, cheapest = fractions.index(max(fractions)), reach.index(max(reach))
+    fractions[largest], fractions[cheapest] = fractions[cheapest], fractions[largest]
+    return [
+        replace(case, sequences=min(round(most_by_bytes[i] ** fractions[i]), most_by_flops[i]))
+        for i, case in enumerate(cases)
     ]
 
 
@@ -82,10 +88,10 @@ def ridge_cases(seed: int, count: int) -> list[RidgeCase]:
     draws = Draws(seed, count)
     axes = draws.fractions(), draws.sizes(2, 32), draws.sizes(1, 6), draws.one_in(2), draws.one_in(3)
     cases = []
-    for fraction, experts, k, binding, single in zip(*axes, strict=True):
-        one = RidgeCase(1, experts, min(k, experts), dtype="float32" if single else "float64")
-        while one.supports > MAX_SUPPORTS:
-            one = replace(one, k=one.k - 1)
-        problems = round((MAX_SUPPORTS // one.supports) ** fraction)
-        cases.append(replace(one, problems=problems, binding=binding and one.k < experts))
+    for fraction, experts, k, binding, is_fp32 in zip(*axes, strict=True):
+        case = RidgeCase(1, experts, min(k, experts), dtype="float32" if is_fp32 else "float64")
+        while case.supports > MAX_SUPPORTS:
+            case = replace(case, k=case.k - 1)
+        problems = round((MAX_SUPPORTS // case.supports) ** fraction)
+        cases.append(replace(case, problems=problems, binding=binding and case.k < experts))
     return cases

@@ -1,5 +1,6 @@
 """Times contenders in turns, so that a change in the machine's state meets them all alike."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -11,6 +12,7 @@ _PATIENCE_SECONDS = 5.0
 _SLOW_SECONDS = 0.1  # such a call does not feel the state of the caches
 _WARM_UP_CALLS = 3
 _FLUSH_BYTES = 256 << 20  # several times any GPU's L2
+_BURSTS, _BURST_SECONDS = 5, 0.02
 
 
 def _cpu_timer(call: Callable[[], object]) -> float:
@@ -54,3 +56,22 @@ def median_seconds(
             while time.perf_counter() < deadline:
                 samples[name].append(timer(call))
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def back_to_back_seconds(call: Callable[[], object], device: torch.device) -> float:
+    """The wall-clock time of a call in a run of them, as in a training loop.
+
+    `median_seconds` misses a GPU call's time on the host, which passes while the GPU is flushing its cache.
+    """
+    synchronize = torch.get_device_module(device).synchronize
+
+    def burst(calls: int) -> float:
+        synchronize(device)
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        synchronize(device)
+        return (time.perf_counter() - start) / calls
+
+    calls = math.ceil(_BURST_SECONDS / burst(1))
+    return statistics.median(burst(calls) for _ in range(_BURSTS))

@@ -80,8 +80,9 @@ def errors(
 
 def judge(label: str, found: dict[str, float], tolerances: tuple[float, float]) -> float:
     """Return the worst error, or raise if the output's or a gradient's is past its tolerance."""
+    output_tolerance, gradient_tolerance = tolerances
     for name, error in found.items():
-        tolerance = tolerances[name.startswith("grad")]
+        tolerance = gradient_tolerance if name.startswith("grad") else output_tolerance
         if not error <= tolerance:
             raise WrongAnswerError(f"{label} is wrong: {name} is off by {error:.1e}, past {tolerance:.0e}")
     return max(found.values())

@@ -97,7 +97,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=_count, help="default: torch's")
     parser.add_argument("--avx2", action="store_true", help="keep every contender from AVX-512")
     parser.add_argument("--no-compile", action="store_true", help="compare with eager PyTorch alone")
-    parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
+    output = parser.add_mutually_exclusive_group()
+    output.add_argument("--json", action="store_true", help="print JSON in place of tables")
+    output.add_argument("--json-lines", action="store_true", help="print a line of JSON as each case ends")
 
 
 def _dpr(args: argparse.Namespace, device: Any) -> tuple[list[Any], Callable[..., Any]]:
@@ -106,7 +108,10 @@ def _dpr(args: argparse.Namespace, device: Any) -> tuple[list[Any], Callable[...
 
     if args.dtype == "float64":
         raise ValueError("--dtype float64 is for --op ridge: fused_dpr has no fp64 kernel")
-    cases = [Case(*shape) for shape in args.shape or ()] or standard_cases(device)[: None if args.all else 1]
+    if args.shape:
+        cases = [Case(*shape) for shape in args.shape]
+    else:
+        cases = standard_cases(device) if args.all else standard_cases(device)[:1]
     return cases, functools.partial(measure, ceiling=measure_ceiling(device))
 
 
@@ -118,7 +123,8 @@ def _ridge(args: argparse.Namespace, device: Any) -> tuple[list[Any], Callable[.
             raise ValueError(f"{_flag(name)} is for --op dpr")
     if args.dtype not in (None, "float32", "float64"):
         raise ValueError(f"--dtype is {args.dtype}, but should be float32 or float64 with --op ridge")
-    return cases(args.shape or SHAPES[: None if args.all else 1]), measure
+    standard = SHAPES if args.all else SHAPES[:1]
+    return cases(args.shape or standard), measure
 
 
 def _chosen(args: argparse.Namespace, device: Any, changes: dict[str, Any], **options: Any) -> Iterator[Any]:
@@ -144,7 +150,8 @@ def _device(args: argparse.Namespace) -> Any:
     return torch.device(args.device) if args.device else default_device()
 
 
-def run(args: argparse.Namespace) -> int:
+def _changes(args: argparse.Namespace) -> dict[str, Any]:
+    """The fields that the options set in every case."""
     given = {name: getattr(args, name) for name in ("dtype", *_DPR_OPTIONS)}
     changes = {name: value for name, value in given.items() if value is not None}
     if args.sweep and changes:
@@ -157,6 +164,11 @@ def run(args: argparse.Namespace) -> int:
         )
     if args.dtype and args.op == "dpr":
         changes.setdefault("autocast", None)
+    return changes
+
+
+def run(args: argparse.Namespace) -> int:
+    changes = _changes(args)
     if args.seed is not None and not args.sweep:
         raise ValueError("--seed is for --sweep")
     device = _device(args)
@@ -164,23 +176,31 @@ def run(args: argparse.Namespace) -> int:
     from dpr.bench.machine import describe_machine
 
     options: dict[str, Any] = {"names": args.backend or ["auto"], "compiled": not args.no_compile}
-    found: dict[str, Any] = {"machine": describe_machine()}
-    results = []
     if args.sweep:
-        for result in sweep.sweep(args.op, args.seed or 0, args.sweep, device, **options):
-            results.append(result)
-            if args.json:
-                note(f"{len(results)} of {args.sweep}: {result.case}")
-            else:
-                emit(report.sweep_lines(result, first=len(results) == 1))
-        found |= {"seed": args.seed or 0, "summary": sweep.summarise(results)}
-        if not args.json:
-            emit(report.sweep_summary(found["summary"]))
+        measured = sweep.sweep(args.op, args.seed or 0, args.sweep, device, **options)
     else:
-        for result in _chosen(args, device, changes, **options):
-            results.append(result)
-            if not args.json:
-                emit(report.table(result), end="\n\n")
-    if args.json:
-        emit(json.dumps(found | {"results": [dataclasses.asdict(r) for r in results]}, indent=1))
+        measured = _chosen(args, device, changes, **options)
+
+    results = []
+    for result in measured:
+        results.append(result)
+        if args.json_lines:
+            emit(json.dumps(dataclasses.asdict(result)))
+        elif args.json:
+            if args.sweep:
+                note(f"{len(results)} of {args.sweep}: {result.case}")
+        elif args.sweep:
+            emit(report.sweep_lines(result, first=len(results) == 1))
+        else:
+            emit(report.table(result), end="\n\n")
+
+    found: dict[str, Any] = {"machine": describe_machine()}
+    if args.sweep:
+        found |= {"seed": args.seed or 0, "summary": sweep.summarise(results)}
+    if args.json_lines:
+        emit(json.dumps(found))
+    elif args.json:
+        emit(json.dumps(found | {"results": [dataclasses.asdict(result) for result in results]}, indent=1))
+    elif args.sweep:
+        emit(report.sweep_summary(found["summary"]))
     return 0

@@ -1,9 +1,10 @@
 import json
+import types
 
 import pytest
 import torch
 
-from dpr.bench import compare, timing, verify
+from dpr.bench import compare, report, timing, verify
 from dpr.bench.baselines import FORMS
 from dpr.bench.cases import Case, standard_cases
 from dpr.bench.ridge import RidgeCase
@@ -103,8 +104,8 @@ def test_work_that_folds_away_earns_no_flops():
 def test_json_holds_the_users_case(scripted_times, capsys, dtype):
     flags = ["--causal", "--transposed", "--frozen", "--masked", "--top-k", "2", "--step"]
     assert main([*SMALL, "--kernels", "2,5", "--patterns", "3", *flags, "--dtype", dtype, "--json"]) == 0
-    report = json.loads(capsys.readouterr().out)
-    (result,) = report["results"]
+    found = json.loads(capsys.readouterr().out)
+    (result,) = found["results"]
     assert list(result["case"].values()) == [
         3,
         9,
@@ -121,7 +122,7 @@ def test_json_holds_the_users_case(scripted_times, capsys, dtype):
         True,
     ]
     assert result["rows"][0]["contender"] == "fused_dpr (cpu)"
-    assert report["machine"]["torch"] == torch.__version__
+    assert found["machine"]["torch"] == torch.__version__
 
 
 @pytest.mark.parametrize(
@@ -133,9 +134,44 @@ def test_what_is_saved_for_backward(scripted_times, capsys, option, saved):
     assert fused["saved_for_backward"] == saved < eager["saved_for_backward"]
 
 
-def test_a_gpus_standard_cases_include_fp32_under_autocast(monkeypatch):
+@pytest.mark.parametrize("shape", [(27584, 12, 256), (224, 12, 256), (32, 192, 512)], ids=str)
+def test_a_gpus_standard_cases_have_each_shape_in_each_precision(monkeypatch, shape):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
-    assert Case(27584, 12, 256, autocast="bfloat16") in standard_cases(torch.device("cuda"))
+    wanted = {Case(*shape), Case(*shape, dtype="bfloat16"), Case(*shape, autocast="bfloat16")}
+    assert wanted <= set(standard_cases(torch.device("cuda")))
+
+
+@pytest.mark.parametrize(("host", "device"), [(2e-4, 1e-5), (1e-5, 2e-4)], ids=["host", "device"])
+def test_calls_made_back_to_back_take_the_slower_of_host_and_device(monkeypatch, host, device):
+    clock = types.SimpleNamespace(host=0.0, device=0.0)
+
+    def queue_a_kernel():
+        clock.host += host
+        clock.device = max(clock.device, clock.host) + device
+
+    def synchronize(_):
+        clock.host = max(clock.host, clock.device)
+
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: clock.host))
+    monkeypatch.setattr(torch.cpu, "synchronize", synchronize)
+    assert timing.back_to_back_seconds(queue_a_kernel, CPU) == pytest.approx(2e-4, rel=0.01)
+
+
+def test_a_gpus_table_has_the_wall_clock_times(scripted_times, monkeypatch):
+    monkeypatch.setattr(compare, "back_to_back_seconds", lambda *_: 7e-3 if torch.is_grad_enabled() else 5e-3)
+    case = Case(2, 5, 16)
+    arguments = case.arguments(CPU)
+    ops, worst = compare.checked_contenders(arguments, ["auto"], compiled=False)
+    rows = compare.race(ops, worst, arguments, torch.device("cuda"), 0, {})
+    lines = report.table(compare.Result(case, None, rows)).splitlines()
+    assert lines[4].split() == ["back", "to", "back", "5.000", "7.000"]
+
+
+def test_json_lines_keep_the_cases_before_a_failure(scripted_times, monkeypatch, capsys):
+    forward = cpu.forward
+    monkeypatch.setattr(cpu, "forward", lambda x, *rest: forward(x if len(x) == 3 else -x, *rest))
+    assert main([*SMALL, "--shape", "4x9x64", "--json-lines"]) == 1
+    assert json.loads(capsys.readouterr().out)["case"]["sequences"] == 3
 
 
 def test_the_table(scripted_times, capsys):
