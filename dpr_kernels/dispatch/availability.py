@@ -89,7 +89,7 @@ def _triton() -> Availability:
             False, "Triton needs Python.h at run time: install Python's headers (python3-dev)"
         )
     try:
-        importlib.import_module("dpr_kernels.runtime.triton")
+        importlib.import_module("triton")
     except Exception as error:  # a Triton that does not suit this system can raise anything
         return _broken(error)
     return Availability(True, "compiled on first use")

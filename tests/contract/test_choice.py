@@ -5,6 +5,7 @@ import sys
 import types
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -67,9 +68,9 @@ def test_triton_is_unavailable_where_it_takes_no_card(monkeypatch):
 @pytest.mark.usefixtures("_an_a100")
 def test_a_triton_that_fails_to_load_is_broken(monkeypatch):
     monkeypatch.setattr("os.path.exists", lambda _: True)
-    monkeypatch.setitem(sys.modules, "dpr_kernels.runtime.triton", None)
-    status = availability._triton()
-    assert (status.available, status.broken) == (False, True)
+    with mock.patch.object(availability.importlib, "import_module", side_effect=OSError("undefined symbol")):
+        status = availability._triton()
+    assert status == Availability(False, "its module does not load: undefined symbol", broken=True)
 
 
 @pytest.mark.parametrize(

@@ -11,16 +11,12 @@ import struct
 import sys
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.driver import CudaDriver
 
-from dpr_kernels import Availability, fused_dpr, sparse_ridge_solve
-from dpr_kernels.dispatch import availability
+from dpr_kernels import fused_dpr, sparse_ridge_solve
 from dpr_kernels.runtime import triton as runtime
 from tests.dpr_calls import make_call
+from tests.triton_backend.stub_driver import STREAM, pretend_to_have_an_h100
 
-STREAM = 0x5EED
 SCRATCH_POINTERS = 2  # which Triton appends to every kernel's arguments
 
 
@@ -34,16 +30,6 @@ class Launch(ctypes.Structure):
         ("stream", ctypes.c_uint64),
         ("arguments", ctypes.c_uint64 * 128),
     )
-
-
-def pretend_to_have_an_h100():
-    driver = CudaDriver()
-    driver.get_current_device = lambda: 0
-    driver.get_current_stream = lambda device: STREAM
-    driver.get_current_target = lambda: GPUTarget("cuda", 90, 32)
-    triton.runtime.driver.set_active(driver)
-    availability._PROBES["triton"] = lambda: Availability(True, "over a stub")
-    runtime.device_refusal = lambda device: None  # before the back ends import it
 
 
 def as_words(values):

@@ -1,34 +1,23 @@
 """What Triton's real launcher hands to the driver, which the interpreter never shows."""
 
-import importlib.util
 import json
-import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-FOLDER = Path(__file__).parent
+from tests.triton_backend import stub_driver
+
 DPR_KERNELS = ["pack_kernel", "forward_kernel", "routing_kernel", "correlation_kernel", "dx_kernel"]
 KERNELS = [*DPR_KERNELS, "search_kernel", "gradient_kernel"]
 
 
 @pytest.fixture(scope="module")
-def launches(tmp_path_factory):
-    stub = tmp_path_factory.mktemp("stub") / "libcuda.so.1"
-    headers = Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/include"
-    compiler = ["cc", "-shared", "-fPIC", f"-I{headers}", f"-Wl,-soname,{stub.name}"]
-    subprocess.run([*compiler, FOLDER / "stub_libcuda.c", "-o", stub], check=True)
-    libraries = filter(None, [str(stub.parent), os.environ.get("LD_LIBRARY_PATH")])
-    variables = {
-        "TRITON_INTERPRET": "0",
-        "TRITON_LIBCUDA_PATH": str(stub.parent),
-        "LD_LIBRARY_PATH": os.pathsep.join(libraries),
-    }
+def launches(tmp_path_factory, pytestconfig):
     command = [sys.executable, "-m", "tests.triton_backend.stub_launches"]
+    environment = stub_driver.build(tmp_path_factory.mktemp("stub"))
     result = subprocess.run(
-        command, cwd=FOLDER.parents[1], env=os.environ | variables, capture_output=True, text=True
+        command, cwd=pytestconfig.rootpath, env=environment, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)

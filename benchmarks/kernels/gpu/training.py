@@ -12,7 +12,7 @@ from torch import Tensor
 from dpr import DPRNet
 from dpr.bench.cases import default_device, half_dtype
 from dpr.bench.compare import autocast
-from dpr.bench.timing import median_seconds
+from dpr.bench.timing import back_to_back_seconds
 
 LOOKBACK = HORIZON = 96
 # On the loss at each step, relative.
@@ -56,7 +56,9 @@ def added_to_a_step(backend: str, device: torch.device, channels: int) -> dict[s
     dtype = half_dtype(device) if device.type == "cuda" else torch.float32
     data = windows(32, channels, device)
     steps = {"with": trainer(data, dtype, backend=backend), "without": trainer(data, dtype, use_dpr=False)}
-    seconds = median_seconds(steps, device, 1.0)
+    for step in steps.values():
+        step()  # compiles, and makes the optimiser's state
+    seconds = {name: back_to_back_seconds(step, device) for name, step in steps.items()}
     return {"channels": channels, **seconds, "added": seconds["with"] / seconds["without"] - 1}
 
 
@@ -72,13 +74,9 @@ def main(argv: list[str] | None = None) -> int:
         torch.tensor(losses(name, device, args.steps)) for name in (args.backend, "reference")
     )
     gap = float((fused / reference - 1).abs().max())
-    report = {
-        "first_loss": float(fused[0]),
-        "last_loss": float(fused[-1]),
-        "largest_gap_to_reference": gap,
-        "step_seconds": [added_to_a_step(args.backend, device, channels) for channels in args.channels],
-    }
-    print(json.dumps(report))
+    print(json.dumps({"first_loss": fused[0].item(), "last_loss": fused[-1].item(), "gap_to_reference": gap}))
+    for channels in args.channels:
+        print(json.dumps(added_to_a_step(args.backend, device, channels)))
     return 0 if gap <= TOLERANCE and fused[-1] < fused[0] else 1
 
 

@@ -1,7 +1,6 @@
 """Runs a back end on awkward calls, and little else: the program that compute-sanitizer watches."""
 
 import argparse
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpr.bench.cases import Case, default_device, half_dtype, trainable
+from dpr.bench.cases import Case, default_device, dtype_name, half_dtype, trainable
 from dpr.bench.ridge import RidgeCase
 from dpr_kernels import fused_dpr, sparse_ridge_solve
 
@@ -36,22 +35,28 @@ def _finish(case: object, outputs: Sequence[Tensor], arguments: dict[str, Any]) 
         raise SystemExit(f"{case} gave a value that is not finite")
 
 
-def main() -> None:
+def cases(backend: str, half: str) -> list[Case | RidgeCase]:
+    """`half` is bfloat16 where the device has it."""
+    dtypes = dict.fromkeys(["float32", "float16", half])
+    solves = RIDGE_CASES if backend == "triton" else RIDGE_CASES + PAST_TRITON
+    return [*(replace(case, dtype=dtype) for case in CASES for dtype in dtypes), *solves]
+
+
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("backend")
-    backend = parser.parse_args().backend
-    device = torch.device("cpu") if backend == "cpu" else default_device()
-    dtypes = [torch.float32, torch.float16]
-    if device.type == "cpu" or half_dtype(device) is torch.bfloat16:
-        dtypes.append(torch.bfloat16)
-    for case, dtype in itertools.product(CASES, dtypes):
-        arguments = replace(case, dtype=str(dtype).removeprefix("torch.")).arguments(device)
-        _finish(f"{case} in {dtype}", fused_dpr(**arguments, return_routing=True, backend=backend), arguments)
-    solves = RIDGE_CASES + PAST_TRITON * (backend != "triton")
-    for solve in solves:
-        arguments = solve.arguments(device)
-        _finish(solve, [sparse_ridge_solve(**arguments, backend=backend)], arguments)
-    print(f"{len(CASES) * len(dtypes) + len(solves)} calls ran on {backend}")
+    parser.add_argument("--only", type=int, help="the index of a case")
+    args = parser.parse_args(argv)
+    device = torch.device("cpu") if args.backend == "cpu" else default_device()
+    every = cases(args.backend, "bfloat16" if device.type == "cpu" else dtype_name(half_dtype(device)))
+    chosen = every if args.only is None else [every[args.only]]
+    for case in chosen:
+        arguments = case.arguments(device)
+        if isinstance(case, Case):
+            _finish(case, fused_dpr(**arguments, return_routing=True, backend=args.backend), arguments)
+        else:
+            _finish(case, [sparse_ridge_solve(**arguments, backend=args.backend)], arguments)
+    print(f"{len(chosen)} calls ran on {args.backend}")
 
 
 if __name__ == "__main__":
