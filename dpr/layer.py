@@ -103,29 +103,45 @@ class DPR(nn.Module):
         nn.init.constant_(self.tau, self.initial_tau)
         nn.init.constant_(self.gamma, self.initial_gamma)
 
-    def forward(self, x: Tensor, return_routing: bool = False, *, mask: Tensor | None = None) -> Any:
+    def forward(
+        self,
+        x: Tensor,
+        return_routing: bool = False,
+        *,
+        mask: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+    ) -> Any:
         """Return y, or y and each token's routing weights [..., L, K].
 
         `mask` is bool [..., L], and true for real tokens. Padding then has no effect on them.
+        `cu_seqlens` gives the boundaries of sequences that are packed end to end, as for `fused_dpr`.
         """
         if not self._records:
-            return self._apply_op(x, return_routing, mask)
-        y, routing = self._record(*self._apply_op(x, True, mask))
+            return self._apply_op(x, return_routing, mask, cu_seqlens)
+        y, routing = self._record(*self._apply_op(x, True, mask, cu_seqlens))
         return (y, routing) if return_routing else y
 
     def step(
         self, x: Tensor, state: Tensor | None = None, *, mask: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Run a causal layer on the next chunk [..., L, d] of a sequence, and return y and the new state.
+        """Run a causal layer on the next chunk [B, L, d] of each stream, and return y and the new state.
 
-        The state is None at the start, and afterwards the latest inputs, [..., max(kernel_sizes) - 1, d].
+        The state is None at the start, and afterwards the latest inputs, [B, max(kernel_sizes) - 1, d].
+        Padding on either side of a chunk is not part of its stream. There may be several batch axes.
         """
-        *outputs, state = self._apply_op(x, bool(self._records), mask, state, True)
+        if isinstance(x, Tensor) and x.ndim == 2:
+            raise ValueError(
+                f"x has shape {list(x.shape)}, but should have shape [B, L, d]: add the length axis with "
+                "x[:, None] for one token of each stream, or the batch axis with x[None] for one stream"
+            )
+        *outputs, state = self._apply_op(x, bool(self._records), mask, None, state, True)
         return self._record(*outputs)[0] if self._records else outputs[0], state
 
-    def modulation(self, x: Tensor, *, mask: Tensor | None = None) -> Tensor:
+    def modulation(
+        self, x: Tensor, *, mask: Tensor | None = None, cu_seqlens: Tensor | None = None
+    ) -> Tensor:
         """Return gamma * m, the relative change that the layer makes to each element of x."""
-        routing = self._apply_op(x, True, mask)[1]
+        routing = self._apply_op(x, True, mask, cu_seqlens)[1]
         return self.gamma * (routing @ self.basis.to(routing.dtype))
 
     def backend_for(self, x: Tensor) -> str:
@@ -159,8 +175,17 @@ class DPR(nn.Module):
                 state_dict[key] = value.float()  # as `assign=True` would take its dtype
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
-    def _apply_op(self, x: Tensor, return_routing: bool, *rest: Any) -> Any:
-        arguments: Any = *self._operands(), self.causal, self.top_k, return_routing, self.backend, *rest
+    def _apply_op(
+        self,
+        x: Tensor,
+        return_routing: bool,
+        mask: Tensor | None,
+        cu_seqlens: Tensor | None,
+        state: Tensor | None = None,
+        return_state: bool = False,
+    ) -> Any:
+        options = self.causal, self.top_k, return_routing, self.backend, mask, state, return_state, cu_seqlens
+        arguments: Any = *self._operands(), *options
         return fused_dpr(x, *arguments)
 
     def _record(self, y: Tensor, routing: Tensor) -> tuple[Tensor, Tensor]:
@@ -169,7 +194,7 @@ class DPR(nn.Module):
         return y, routing
 
     def _operands(self) -> tuple[Any, ...]:
-        lists, indices = self._modules, [str(i) for i in range(len(self.kernel_sizes))]
+        lists, indices = self._modules, tuple(map(str, range(len(self.kernel_sizes))))
         convs = _tensors(lists["conv_weights"], indices), _tensors(lists["conv_biases"], indices)
         return *convs, *_tensors(self, _OPERANDS)
 
@@ -178,9 +203,11 @@ class DPR(nn.Module):
 
 
 def _tensors(module: Any, names: Sequence[str]) -> list[Tensor]:
-    """`getattr` for each name, which is slow for a parameter. Replicas and parametrisations need it."""
-    own = module._parameters
-    return [own[name] if name in own else getattr(module, name) for name in names]
+    """`getattr` for each name, which is slow for a parameter."""
+    try:
+        return list(map(module._parameters.__getitem__, names))
+    except KeyError:  # as in a replica, or under a parametrisation
+        return [getattr(module, name) for name in names]
 
 
 def dpr_layers(model: nn.Module) -> list[DPR]:

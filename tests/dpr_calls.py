@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from dpr_kernels import fused_dpr
 
 OTHER_PARAMETERS = ("proj_weight", "proj_bias", "centroids", "basis", "tau", "gamma")
+LAYOUT_TENSORS = ("mask", "cu_seqlens")
 HALF_TYPES = (torch.float16, torch.bfloat16)
 FORWARD_TOLERANCE = 1e-5
 BACKWARD_TOLERANCE = 1e-4
@@ -44,12 +45,12 @@ def make_call(shape=(3, 5, 24), widths=(3, 7), context=16, patterns=8, dtype=tor
 
 
 def named_tensors(call):
-    """All but the mask."""
+    """All but the mask and the boundaries."""
     found = {}
     for name, value in call.items():
         if isinstance(value, list):
             found |= {f"{name}[{i}]": tensor for i, tensor in enumerate(value)}
-        elif isinstance(value, torch.Tensor) and name != "mask":
+        elif isinstance(value, torch.Tensor) and name not in LAYOUT_TENSORS:
             found[name] = value
     return found
 
@@ -64,7 +65,7 @@ def map_tensors(call, change):
             return change(value.detach()).requires_grad_(value.requires_grad)
         return value
 
-    return {name: value if name == "mask" else leaf(value) for name, value in call.items()}
+    return {name: value if name in LAYOUT_TENSORS else leaf(value) for name, value in call.items()}
 
 
 def only_training(call, *names):
@@ -86,7 +87,7 @@ def with_tensors(call, tensors):
             return [next(remaining) for _ in value]
         return next(remaining) if isinstance(value, torch.Tensor) else value
 
-    return {name: value if name == "mask" else replace(value) for name, value in call.items()}
+    return {name: value if name in LAYOUT_TENSORS else replace(value) for name, value in call.items()}
 
 
 def as_function(call, backend):
@@ -100,7 +101,7 @@ def as_function(call, backend):
 
 def operands(call, causal=False, return_routing=False, history=0):
     """The arguments that each of `torch.ops.dpr_kernels`' DPR ops starts with."""
-    tensors = call["x"], call.get("mask"), call["conv_weights"], call["conv_biases"]
+    tensors = call["x"], call.get("mask"), call.get("cu_seqlens"), call["conv_weights"], call["conv_biases"]
     options = causal, call.get("top_k"), return_routing, history, None
     return *tensors, *(call[name] for name in OTHER_PARAMETERS), *options
 
@@ -175,17 +176,37 @@ def exact(call, op=fused_dpr, seed=1):
     return run(map_tensors(call, torch.Tensor.double), "reference", op, seed)
 
 
-def relative_error(actual, expected):
+def sizes_of_terms(call, around=lambda op: op):
+    """The gradients of tau and gamma are sums with a term for each token. This is the L2 norm of those terms.
+
+    Such a sum can cancel to almost nothing, so its error is measured against the larger of it and this size.
+    """
+    sizes = {}
+
+    def with_one_for_each_token(x, tau, gamma, **rest):
+        tokens = {"tau": (x.shape[:-2].numel(), x.shape[-2], 1), "gamma": (*x.shape[:-1], 1)}
+        scalars = {"tau": tau, "gamma": gamma}
+        for name, scalar in scalars.items():
+            if isinstance(scalar, torch.Tensor) and scalar.requires_grad:
+                scalars[name] = scalar.reshape(()).expand(tokens[name])
+                scalars[name].register_hook(lambda g, name=name: sizes.update({f"grad {name}": g.norm()}))
+        return eager(x, **scalars, **rest)
+
+    exact(call, around(with_one_for_each_token))
+    return sizes
+
+
+def relative_error(actual, expected, size_of_terms=0.0):
     difference = (actual.detach().double() - expected.detach()).norm()
-    return 0.0 if difference == 0 else float(difference / expected.detach().norm())
+    return 0.0 if difference == 0 else float(difference / max(expected.detach().norm(), size_of_terms))
 
 
-def assert_close(actual, expected, tolerance=None):
-    """Compare two results of `run`, by default at the fp32 tolerances."""
+def assert_close(actual, expected, tolerance=None, sizes=None):
+    """Compare two results of `run`, by default at the fp32 tolerances. `sizes` is from `sizes_of_terms`."""
     assert actual.keys() == expected.keys()
     for name, value in actual.items():
         assert value.shape == expected[name].shape, name
-        error = relative_error(value, expected[name])
+        error = relative_error(value, expected[name], (sizes or {}).get(name, 0.0))
         assert error <= (tolerance or _fp32_tolerance(name)), f"{name}: relative error {error:.2e}"
 
 
@@ -239,6 +260,10 @@ def assert_right(call, backend, op=fused_dpr, around=lambda op: op, autocast=Non
     }
 
     misses = _misses(actual, expected, eagers, autocast)
+    if misses.keys() & {"grad tau", "grad gamma"}:
+        for name, size in sizes_of_terms(call, around).items():
+            if relative_error(actual[name], expected[name], size) <= BACKWARD_TOLERANCE:
+                misses.pop(name, None)
     if misses and all(name.startswith("grad") and actual[name].numel() < 8 for name in misses):
         # A gradient of very few numbers, such as tau's, is a sum of signed terms. By luck it may cancel to
         # almost nothing, or eager's error in it may. So it is judged again, by the same tolerance, as one

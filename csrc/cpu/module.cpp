@@ -2,9 +2,11 @@
 #include <pybind11/pybind11.h>
 
 #include <string>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
+#include "common/signature.h"
 #include "cpu/features.h"
 #include "cpu/kernels.h"
 #include "dpr/binding.h"
@@ -45,10 +47,26 @@ const CpuKernels& kernels(const std::string& instruction_set) {
   throw std::invalid_argument("this CPU cannot run the instruction set '" + instruction_set + "'");
 }
 
+// Binds `name(instruction_set, call, cu_seqlens, bf16_products, threads, workspace)`, where
+// workspace(x, floats) returns a tensor of at least that size.
 template <class Call>
-void launch(void (*kernel)(const Call&, int, float*), const Call& call, int threads, int64_t workspace) {
-  py::gil_scoped_release unlocked;
-  kernel(call, threads, binding::pointer<float>(workspace));
+void bind(py::module_& module, const char* name, Call (*parse)(const py::tuple&),
+          void (*CpuKernels::*pass)(const Call&, int, float*)) {
+  module.def(name, [=](const std::string& set, const py::tuple& arguments, py::handle cu_seqlens,
+                       bool bf16_products, int threads, const py::function& workspace) {
+    Call call = parse(arguments);
+    const binding::View boundaries = binding::view(cu_seqlens);
+    call.cu_seqlens = {boundaries.data(), boundaries.bits == 64};
+    call.shape.boundaries = boundaries.axes ? boundaries.shape[0] : 0;
+    call.shape.bf16_products = bf16_products;
+
+    const CpuKernels& chosen = kernels(set);
+    const int64_t floats = chosen.workspace(call.shape, threads, std::is_same_v<Call, Backward>);
+    const py::object scratch = workspace(arguments[0], floats);
+    float* memory = binding::view(scratch).data<float>();
+    py::gil_scoped_release unlocked;
+    (chosen.*pass)(call, threads, memory);
+  });
 }
 
 bool signal_handler_raised() {
@@ -69,6 +87,7 @@ void launch_interruptibly(bool on_main_thread, Kernel kernel) {
 }  // namespace
 
 PYBIND11_MODULE(_cpu, m) {
+  binding::connect_to_torch();
 #ifdef _OPENMP
   m.attr("has_openmp") = true;
 #else
@@ -80,24 +99,18 @@ PYBIND11_MODULE(_cpu, m) {
     for (const auto& choice : runnable()) names.append(choice.first);
     return names;
   });
-  m.def("workspace", [](const std::string& set, const py::tuple& shape, int threads, bool backward) {
-    return kernels(set).workspace(binding::shape(shape), threads, backward);
-  });
-  m.def("forward", [](const std::string& set, const py::tuple& call, int threads, int64_t workspace) {
-    launch(kernels(set).forward, binding::forward(call), threads, workspace);
-  });
-  m.def("backward", [](const std::string& set, const py::tuple& call, int threads, int64_t workspace) {
-    launch(kernels(set).backward, binding::backward(call), threads, workspace);
-  });
-  m.def("ridge_forward", [](const std::string& set, const py::tuple& words, int threads, bool on_main) {
-    const ridge::Call call = binding::ridge_call(words);
+  m.def("signature", [signer = binding::Signer()](py::handle tensors) { return signer.sign(tensors); });
+  bind(m, "forward", binding::forward, &CpuKernels::forward);
+  bind(m, "backward", binding::backward, &CpuKernels::backward);
+  m.def("ridge_forward", [](const std::string& set, const py::tuple& arguments, int threads, bool on_main) {
+    const ridge::Call call = binding::ridge_call(arguments);
     const auto kernel = kernels(set).ridge_forward;
     int64_t refused = 0;
     launch_interruptibly(on_main, [&](SignalCheck check) { refused = kernel(call, threads, check); });
     return refused < call.problems ? py::object(py::int_(refused)) : py::none();
   });
-  m.def("ridge_backward", [](const std::string& set, const py::tuple& words, int threads, bool on_main) {
-    const ridge::Call call = binding::ridge_call(words);
+  m.def("ridge_backward", [](const std::string& set, const py::tuple& arguments, int threads, bool on_main) {
+    const ridge::Call call = binding::ridge_call(arguments);
     const auto kernel = kernels(set).ridge_backward;
     launch_interruptibly(on_main, [&](SignalCheck check) { kernel(call, threads, check); });
   });

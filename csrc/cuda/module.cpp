@@ -36,7 +36,7 @@ void bind(py::module_& module, const char* name, Call (*parse)(const py::tuple&)
     const Call call = parse(arguments);
     Plan plan = make_plan(call, {multiprocessors, shared_limit(device)}, Precision(precision));
     const py::object workspace = allocate(plan.workspace_bytes);
-    plan.workspace = binding::pointer<char>(workspace.attr("data_ptr")().cast<int64_t>());
+    plan.workspace = binding::view(workspace).data<char>();
     on_device(device, stream, [&](cudaStream_t on) { run(call, plan, on); });
   });
 }
@@ -58,6 +58,7 @@ int driver_version() {
 }  // namespace
 
 PYBIND11_MODULE(_cuda, module) {
+  binding::connect_to_torch();
   bind(module, "dpr_forward", binding::forward, run_forward);
   bind(module, "dpr_backward", binding::backward, run_backward);
   bind(module, "ridge_forward", ridge::run_forward);

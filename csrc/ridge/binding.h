@@ -1,4 +1,5 @@
-// Reads the tuple that dpr_kernels/ridge/native.py writes. Python has checked that the shapes agree.
+// Reads the arguments of a solver back end (dpr_kernels/ridge/operands.py). Python has checked that they
+// agree.
 #pragma once
 
 #include <stdexcept>
@@ -8,26 +9,29 @@
 
 namespace dpr::binding {
 
-// None, or (address, element size, strides...)
-inline ridge::Operand operand(py::handle words) {
-  ridge::Operand operand{};
-  if (words.is_none()) return operand;
-  operand.data = pointer(integer(words, 0));
-  operand.is_double = integer(words, 1) == sizeof(double);
-  for (size_t i = 2; i < py::len(words); ++i) operand.stride[i - 2] = integer(words, i);
+inline ridge::Operand operand(py::handle tensor) {
+  const View v = view(tensor);
+  ridge::Operand operand{v.data(), v.bits == 64, {}};
+  for (int axis = 0; axis < min_of(v.axes, 3); ++axis) operand.stride[axis] = v.strides[axis];
   return operand;
 }
 
-// (N, E, k, shift, gram, rhs, ridge, w), and for the backward pass (dw, dgram, drhs, dridge)
-inline ridge::Call ridge_call(const py::tuple& t) {
+// (gram, rhs, ridge, shift, k, w), and for the backward pass (dw, dgram, drhs, dridge)
+inline ridge::Call ridge_call(const py::tuple& tuple) {
+  const Items arguments(tuple);
+  const View rhs = view(arguments[1]);
+  if (rhs.axes != 2) throw std::invalid_argument("rhs must have two axes");
   ridge::Call c{};
-  c.problems = integer(t, 0), c.experts = int(integer(t, 1)), c.k = int(integer(t, 2));
+  c.problems = rhs.shape[0], c.experts = int(rhs.shape[1]);
+  c.shift = arguments[3].cast<double>(), c.k = arguments[4].cast<int>();
   if (c.experts > ridge::kMaxExperts || (c.is_dense() && c.k != c.experts)) {
     throw std::invalid_argument("E or k is past what the solver was built for");
   }
-  c.shift = t[3].cast<double>();
-  ridge::Operand* operands[] = {&c.gram, &c.rhs, &c.ridge, &c.w, &c.dw, &c.dgram, &c.drhs, &c.dridge};
-  for (size_t i = 4; i < t.size(); ++i) *operands[i - 4] = operand(t[i]);
+  c.gram = operand(arguments[0]), c.rhs = operand(arguments[1]), c.ridge = operand(arguments[2]);
+  int at = 5;
+  for (ridge::Operand* o : {&c.w, &c.dw, &c.dgram, &c.drhs, &c.dridge}) {
+    if (at < arguments.size()) *o = operand(arguments[at++]);
+  }
   return c;
 }
 

@@ -18,13 +18,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from dpr.bench.info_check import check_backend
     from dpr.bench.machine import describe_machine
-    from dpr_kernels import backends
+    from dpr_kernels import backends, fast_path_status
 
     for name, value in describe_machine().items():
         emit(f"{name:13}{value}")
     emit("\nback ends")
     for name, status in backends().items():
         emit(f"{name:13}{'available' if status else 'unavailable'}: {status.detail}")
+    fast_path = fast_path_status()
+    emit(f"\nfast path    {'on' if fast_path else 'off'}: {fast_path.detail}")
     if args.check is None:
         return 0
 

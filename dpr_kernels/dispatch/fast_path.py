@@ -1,55 +1,46 @@
 """The cache of plans that lets an eager call on plain tensors skip the checks and the dispatcher.
 
 On a small input those cost more than the kernel. Neither has anything new to do when no mode is watching,
-no tensor is lazy or wrapped, and the same shapes have passed before.
+no tensor is lazy or wrapped, and tensors of the same signature have passed before.
 """
 
 from collections.abc import Hashable, Sequence
-from operator import attrgetter
 from types import NoneType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dpr_kernels.dispatch.tensor_checks import overruns_storage
-from dpr_kernels.dispatch.torch_compat import tf32_allowed
+from dpr_kernels.dispatch import torch_compat
+from dpr_kernels.dispatch.availability import Availability, availability
+
+try:
+    from dpr_kernels._cpu import signature  # for tensors on any device; see csrc/common/signature.h
+except ImportError:
+
+    def signature(tensors: Sequence[Any]) -> bytes | None:
+        return None
+
 
 PLAIN_TYPES = {Tensor, torch.nn.Parameter, NoneType}
 _MAX_PLANS = 4096  # a few KB each
-_describe = attrgetter("shape", "dtype", "requires_grad", "is_cpu")
 
 plan_cache: dict[Hashable, Any] = {}
-
-
-def describe(tensors: Sequence[Any]) -> tuple | None:
-    """All that a plan can depend on in these tensors and torch's settings, or None if one is not plain."""
-    # This runs on every call, and these maps are faster than one loop.
-    kinds = tuple(map(type, tensors))
-    given = [t for t in tensors if t is not None] if NoneType in kinds else tensors
-    try:
-        if not (
-            PLAIN_TYPES.issuperset(kinds)
-            and all(map(Tensor.data_ptr, given))
-            and not any(map(Tensor.is_neg, given))
-            # Offsets stay out of the key, or a sliding window would be new each time.
-            and not any(map(overruns_storage, filter(Tensor.storage_offset, given)))
-        ):
-            return None
-        return (
-            kinds,
-            torch.is_grad_enabled(),
-            # TF32 and alignment choose among GPU kernels, each of which has its own self-check.
-            given[0].is_cpu or (tf32_allowed(), *[(t.device, t.data_ptr() % 16 == 0) for t in given]),
-            *map(_describe, given),
-            all(map(Tensor.is_contiguous, given)) or tuple(map(Tensor.stride, given)),
-            *map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, given)),
-        )
-    except (RuntimeError, IndexError):  # a sparse or nested tensor, or none at all: the checks say so
-        return None
 
 
 def remember(key: Hashable, plan: Any) -> None:
     if len(plan_cache) >= _MAX_PLANS:
         plan_cache.clear()
     plan_cache[key] = plan
+
+
+def fast_path_status() -> Availability:
+    """Whether repeated calls skip the argument checks and torch's dispatcher, and if not, why.
+
+    Without the fast path, results are the same but a small call takes several times as long.
+    """
+    if not (cpu := availability("cpu")):
+        return Availability(False, f"it needs the cpu back end's module: {cpu.detail}")
+    losses = [f"this torch has no torch.{name}, so {cost}" for name, cost in torch_compat.LOST.items()]
+    is_on = torch_compat.count_dispatch_modes is not None
+    return Availability(is_on, "; ".join(losses) or "repeated calls skip the checks")

@@ -44,6 +44,7 @@ def register(op: Op) -> None:
         extras, wanted = arguments[-1 - count_extras : -1], arguments[-1]
         if len(wanted) != len(inputs):
             raise ValueError(f"wanted has length {len(wanted)}, but should have {len(inputs)}")
+        wanted = [want and t is not None for t, want in zip(inputs, wanted, strict=True)]
         kernels, checked = _kernels(op, real, inputs, options, backend, extras)
         return [g for g in op.backward(kernels, checked, inputs, options, extras, wanted) if g is not None]
 

@@ -1,16 +1,17 @@
 """The choice of a call's route and back end, for either pass of either op."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
-import torch
+from torch import is_grad_enabled
 
 from dpr_kernels.dispatch import fast_path, self_check
 from dpr_kernels.dispatch.availability import BACKENDS
 from dpr_kernels.dispatch.backend_choice import first_able, load, require
 from dpr_kernels.dispatch.op import Op, Tensors
 from dpr_kernels.dispatch.tensor_checks import check_storages, with_memory
-from dpr_kernels.dispatch.torch_compat import allows_fast_path, has_storage, needs_reference
+from dpr_kernels.dispatch.torch_compat import allows_fast_path, has_storage, needs_reference, tf32_allowed
 
 # The routes. Not an Enum, whose members are slow to look up.
 REFERENCE = "reference"  # plain PyTorch
@@ -18,7 +19,8 @@ DISPATCHER = "dispatcher"  # a kernel, through `torch.ops`, where compilers, mod
 FAST_PATH = "fast path"  # a kernel, called directly
 
 
-class Plan(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Plan:
     route: str
     backend: str
     kernels: Any  # the back end's module; None for the reference
@@ -28,7 +30,7 @@ class Plan(NamedTuple):
 
 
 def is_recorded(tensors: Tensors) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    return is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
 def _only_the_reference_can(inputs: Tensors, extras: Tensors) -> bool:
@@ -36,7 +38,7 @@ def _only_the_reference_can(inputs: Tensors, extras: Tensors) -> bool:
     if needs_reference((*inputs, *extras)) or inputs[0].is_meta or hasattr(inputs[0], "placements"):
         return True
     # A backward pass that is itself differentiated, or whose gradients come batched.
-    return bool(extras) and (torch.is_grad_enabled() or not all(t is None or has_storage(t) for t in extras))
+    return bool(extras) and (is_grad_enabled() or not all(t is None or has_storage(t) for t in extras))
 
 
 def _choose(op: Op, inputs: Tensors, options: Any, backend: str, extras: Tensors, route: str) -> Plan:
@@ -77,9 +79,10 @@ def plan_call(
 
     `eager` says that the caller has just found the fast path allowed.
     """
-    tensors, key = (*inputs, *extras) if extras else inputs, None
-    if (eager or allows_fast_path()) and (described := fast_path.describe(tensors)):
-        key = make, op, op.plan_key(options), backend, described
+    tensors, key = (*inputs, *extras), None
+    if (eager or allows_fast_path(tensors)) and (signature := fast_path.signature(tensors)):
+        tf32 = inputs[0] is not None and inputs[0].is_cuda and tf32_allowed()  # which chooses a GPU kernel
+        key = make, op, op.plan_key(options), backend, signature, is_grad_enabled(), tf32
         try:
             if plan := fast_path.plan_cache.get(key):
                 return plan

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from dpr_kernels.dispatch.availability import warn_once
 from dpr_kernels.dispatch.op import Op, Tensors
@@ -14,9 +15,9 @@ from dpr_kernels.dispatch.torch_compat import allows_fast_path, fast_apply, need
 
 def call(op: Op, inputs: Tensors, options: Any, backend: str) -> Sequence[Tensor]:
     """The way in for a public function."""
-    if allows_fast_path():
+    if allows_fast_path(inputs):
         return run(op, inputs, options, backend, True)
-    if torch.compiler.is_dynamo_compiling() and not needs_reference(inputs):
+    if is_dynamo_compiling() and not needs_reference(inputs):
         # Dynamo records one node, and never has to trace back-end probes or the autograd Function.
         from dpr_kernels.dispatch.compile_tag import TAG
 
@@ -86,11 +87,11 @@ class KernelFunction(torch.autograd.Function):
         op, options, requested, backend = ctx.call
         *inputs, saved = ctx.saved_tensors
         wanted = ctx.needs_input_grad[1:]
-        if all(gradient is None for gradient in incoming):
+        if incoming[0] is None and incoming[-1] is None:  # an op has one output or two
             return (None,) * (1 + len(inputs))
         extras = (saved, *incoming, *[None] * (op.max_outputs - len(incoming)))
 
-        if torch.compiler.is_dynamo_compiling():  # compiled autograd, which cannot trace a plan
+        if is_dynamo_compiling():  # compiled autograd, which cannot trace a plan
             route = REFERENCE if torch.is_grad_enabled() else DISPATCHER
         else:
             # Planned afresh: hooks and `.data` can put other tensors in the place of those saved.

@@ -1,6 +1,6 @@
 """Asks torch which of its modes are on. Every private torch name that the package uses is in this file.
 
-They are looked up once. If a torch lacks any, public names answer instead and no call takes the fast path.
+Each question has its own answer for a torch that has lost the name behind it, so that calls stay right.
 """
 
 import contextlib
@@ -13,23 +13,71 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function_unary
 
 T = TypeVar("T")
 
-PRIVATE_NAMES = (
-    "_C._are_functorch_transforms_active",
-    "_C._len_torch_dispatch_stack",
-    "autograd.forward_ad._current_level",
-    "autograd.profiler._is_profiler_enabled",
-    "compiler._is_exporting_flag",
-    "overrides._get_current_function_mode_stack",
-)
-try:
-    attrgetter(*PRIVATE_NAMES)(torch)
-    HAS_PRIVATE_NAMES = True
-except AttributeError:
-    HAS_PRIVATE_NAMES = False
+# The names for which torch has no quick public equivalent, and what it costs to lose each.
+PRIVATE_NAMES = {
+    "_C._are_functorch_transforms_active": "calls are a little slower, and compiled ones take the reference",
+    "_C._len_torch_dispatch_stack": "every call goes through the dispatcher",
+    "autograd.forward_ad._current_level": "calls are a little slower",
+    "autograd.profiler._is_profiler_enabled": "profiles do not name the kernels of eager calls",
+    "overrides._get_current_function_mode_stack": "small calls are slow after torch.set_default_device",
+}
+
+
+def _find(name: str, default: Any = None) -> Any:
+    try:
+        return attrgetter(name)(torch)
+    except AttributeError:
+        return default
+
+
+LOST = {name: cost for name, cost in PRIVATE_NAMES.items() if _find(name) is None}
+
+
+class _RefusedByTransforms(torch.autograd.Function):
+    """torch.func raises for a Function that has no `setup_context`."""
+
+    @staticmethod
+    def forward(ctx: Any) -> tuple:
+        return ()
+
+
+def _probe_for_transform() -> bool:
+    if is_dynamo_compiling():
+        return True  # there is no way to tell, and the reference is right either way
+    try:
+        _RefusedByTransforms.apply()
+    except RuntimeError:
+        return True
+    return False
+
+
+def _read_export_flag() -> bool:
+    """Before torch 2.13, `is_exporting` is true under torch.compile too."""
+    return torch.compiler._is_exporting_flag
+
+
+is_tracing = _find("jit.is_tracing", lambda: False)
+_is_exporting = _read_export_flag if torch.__version__ < "2.13" else torch.compiler.is_exporting
+_in_transform = _find("_C._are_functorch_transforms_active", _probe_for_transform)
+count_dispatch_modes = _find("_C._len_torch_dispatch_stack")
+_function_modes = _find("overrides._get_current_function_mode_stack")
+_SEES_DUAL_LEVEL = "autograd.forward_ad._current_level" not in LOST
+_SEES_PROFILER = "autograd.profiler._is_profiler_enabled" not in LOST
+
+
+def needs_reference(tensors: Sequence[Any]) -> bool:
+    """True under tracing, export, torch.func and forward-mode AD, which cannot see into a kernel."""
+    if is_tracing() or _is_exporting() or _in_transform():
+        return True
+    if _SEES_DUAL_LEVEL:
+        return forward_ad._current_level >= 0
+    return any(isinstance(t, Tensor) and forward_ad.unpack_dual(t).tangent is not None for t in tensors)
 
 
 def has_storage(tensor: Tensor) -> bool:
@@ -41,50 +89,26 @@ def has_storage(tensor: Tensor) -> bool:
     return True
 
 
-def _is_transformed(tensor: Any) -> bool:
-    return isinstance(tensor, Tensor) and (
-        not has_storage(tensor) or forward_ad.unpack_dual(tensor).tangent is not None
-    )
-
-
-def needs_reference(tensors: Sequence[Any]) -> bool:
-    """True under tracing, export, torch.func and forward-mode AD, which cannot see into a kernel."""
-    if torch.jit.is_tracing():
-        return True
-    if not HAS_PRIVATE_NAMES:
-        return torch.compiler.is_exporting() or (
-            not torch.compiler.is_dynamo_compiling() and any(map(_is_transformed, tensors))
-        )
-    return (
-        torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch.compiler._is_exporting_flag  # torch 2.11's is_exporting() is true under torch.compile too
-    )
-
-
-def _has_function_mode() -> bool:
-    return torch.overrides.has_torch_function_unary(None)  # None overrides nothing, so only a mode can
-
-
-def allows_fast_path() -> bool:
+def allows_fast_path(tensors: Sequence[Any]) -> bool:
     """False if a compiler, a mode or the profiler would rather see an op go through the dispatcher."""
-    return HAS_PRIVATE_NAMES and not (
-        torch.compiler.is_dynamo_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or _has_function_mode()
-        or torch.autograd.profiler._is_profiler_enabled
-        or needs_reference(())
+    return not (
+        is_dynamo_compiling()
+        or count_dispatch_modes is None
+        or count_dispatch_modes()
+        or has_torch_function_unary(None)  # None overrides nothing, so only a mode can
+        or (_SEES_PROFILER and profiler._is_profiler_enabled)
+        or needs_reference(tensors)
     )
 
 
 def without_modes(function: Callable[..., T], *arguments: Any) -> T:
     """Call `function` out of sight of two modes that would react to every size that it checks."""
-    if torch.jit.is_tracing():  # warns of each, though the trace holds for any batch
+    if is_tracing():  # warns of each, though the trace holds for any batch
         with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
             return function(*arguments)
-    if HAS_PRIVATE_NAMES and not torch.compiler.is_dynamo_compiling() and _has_function_mode():
+    if not is_dynamo_compiling() and _function_modes and has_torch_function_unary(None):
         # `set_default_device` leaves a mode on for good, which would make a small call six times as slow.
-        modes = torch.overrides._get_current_function_mode_stack()
+        modes = _function_modes()
         if all(type(mode).__module__ == "torch.utils._device" for mode in modes):
             return torch.overrides.handle_torch_function(cast(Any, without_modes), (), function, *arguments)
     return function(*arguments)

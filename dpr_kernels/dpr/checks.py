@@ -21,9 +21,23 @@ def check_tokens(x: Tensor, mask: Tensor | None) -> None:
         raise wrong_shape("mask", mask.shape, f"[..., L] = {list(shape[:-1])}")
 
 
-def check(x: Tensor, mask: Tensor | None, params: Params[Tensor], options: Options) -> Sizes:
+def _check_packed(x: Tensor, cu_seqlens: Tensor, history: int) -> None:
+    shape = check_tensor("cu_seqlens", cu_seqlens, (torch.int32, torch.int64), x.device)
+    if len(shape) != 1 or shape[0] == 0:
+        raise wrong_shape("cu_seqlens", shape, "[sequences + 1]")
+    if x.shape[:-2] not in ((), (1,)):
+        raise wrong_shape("x", x.shape, "[T, d] or [1, T, d] with cu_seqlens")
+    if history:
+        raise ValueError(f"history is {history}, but should be 0 with cu_seqlens")
+
+
+def check(
+    x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, params: Params[Tensor], options: Options
+) -> Sizes:
     """Raise unless the arguments make a valid call, and return its sizes."""
     check_tokens(x, mask)
+    if cu_seqlens is not None:
+        _check_packed(x, cu_seqlens, options.history)
     rows, d = x.shape[-2:]
     device = x.device
     dtypes = _DOUBLE if x.dtype is torch.float64 else KERNEL_DTYPES

@@ -1,56 +1,51 @@
 """The `cpu` back end: the SIMD kernels of `csrc/dpr/cpu/`, on torch's threads."""
 
-import functools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from dpr_kernels.dpr import native
-from dpr_kernels.dpr.operands import Options, Params, Sizes
+from dpr_kernels.dpr.operands import Flat, Options, Sizes
 from dpr_kernels.runtime import cpu
-
-_workspace_floats = functools.lru_cache(maxsize=256)(cpu.kernels.workspace)
 
 
 def refusal(x: Tensor, sizes: Sizes) -> str | None:
     return cpu.device_refusal(x) or native.refusal(sizes)
 
 
-def _launch(kernel: Callable[..., None], x: Tensor, call: tuple, is_backward: bool) -> None:
+def _launch(kernel: Callable[..., None], call: tuple, options: Options, cu_seqlens: Tensor | None) -> None:
+    bf16_products = cpu.bf16_products and torch.bfloat16 in (call[0].dtype, options.autocast)
     # Read on every call: a new Python thread's OpenMP does not inherit torch's setting.
-    threads = torch.get_num_threads()
-    floats = _workspace_floats(cpu.instruction_set, call[0], threads, is_backward)
-    workspace = cpu.workspace(x, floats)
-    kernel(cpu.instruction_set, call, threads, workspace.data_ptr())
+    kernel(cpu.instruction_set, call, cu_seqlens, bf16_products, torch.get_num_threads(), cpu.workspace)
 
 
 def forward(
     x: Tensor,
     mask: Tensor | None,
-    params: Params[Tensor],
+    params: Flat,
     sizes: Sizes,
     options: Options,
     y: Tensor,
     routing: Tensor | None,
     preact: Tensor | None,
+    cu_seqlens: Tensor | None = None,
 ) -> None:
-    call = native.inputs(x, mask, params, sizes, options) + native.forward_rest(y, routing, preact)
-    _launch(cpu.kernels.forward, x, call, False)
+    _launch(cpu.kernels.forward, (x, mask, params, sizes, options, y, routing, preact), options, cu_seqlens)
 
 
 def backward(
     x: Tensor,
     mask: Tensor | None,
-    params: Params[Tensor],
+    params: Flat,
     sizes: Sizes,
     options: Options,
     preact: Tensor,
     dy: Tensor,
     drouting: Tensor | None,
     dx: Tensor | None,
-    grads: Params[Tensor | None],
+    grads: Flat,
+    cu_seqlens: Tensor | None = None,
 ) -> None:
-    rest = native.backward_rest(preact, dy, drouting, dx, grads)
-    call = native.inputs(x, mask, params, sizes, options) + rest
-    _launch(cpu.kernels.backward, x, call, True)
+    call = x, mask, params, sizes, options, preact, dy, drouting, dx, grads
+    _launch(cpu.kernels.backward, call, options, cu_seqlens)

@@ -9,7 +9,7 @@ from torch import Tensor
 from dpr_kernels.dispatch import self_check
 from dpr_kernels.dispatch.torch_compat import tf32_allowed
 from dpr_kernels.dpr import native
-from dpr_kernels.dpr.operands import Options, Params, Sizes
+from dpr_kernels.dpr.operands import Flat, Options, Sizes
 from dpr_kernels.runtime import cuda
 
 _TF32X3, _TF32, _F16, _BF16 = range(4)  # Precision in csrc/dpr/cuda/plan.h
@@ -49,7 +49,7 @@ def _mixes_half_types(x: Tensor, options: Options) -> bool:
 def forward(
     x: Tensor,
     mask: Tensor | None,
-    params: Params[Tensor],
+    params: Flat,
     sizes: Sizes,
     options: Options,
     y: Tensor,
@@ -62,21 +62,21 @@ def forward(
         y.copy_(wide)
         return
     x = x.contiguous()  # the kernels take any alignment, but no strides
-    call = native.inputs(x, mask, params, sizes, options) + native.forward_rest(y, routing, preact)
+    call = x, mask, params, sizes, options, y, routing, preact
     _launch(cuda.kernels.dpr_forward, x, options, call)
 
 
 def backward(
     x: Tensor,
     mask: Tensor | None,
-    params: Params[Tensor],
+    params: Flat,
     sizes: Sizes,
     options: Options,
     preact: Tensor,
     dy: Tensor,
     drouting: Tensor | None,
     dx: Tensor | None,
-    grads: Params[Tensor | None],
+    grads: Flat,
 ) -> None:
     if _mixes_half_types(x, options):
         wide = None if dx is None else torch.empty_like(dx, dtype=torch.float32)
@@ -85,7 +85,5 @@ def backward(
             dx.copy_(wide)
         return
     x, dy = x.contiguous(), dy.contiguous()
-    call = native.inputs(x, mask, params, sizes, options) + native.backward_rest(
-        preact, dy, drouting, dx, grads
-    )
+    call = x, mask, params, sizes, options, preact, dy, drouting, dx, grads
     _launch(cuda.kernels.dpr_backward, x, options, call)

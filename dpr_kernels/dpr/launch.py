@@ -1,17 +1,23 @@
 """Allocates a checked call's outputs and hands it to a back end. With no back end it only allocates."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, empty_like
 
-from dpr_kernels.dpr.operands import Backend, Options, Sizes, unflatten
+from dpr_kernels.dpr.operands import Backend, Options, Sizes
 
 
-class Checked(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Checked:
+    """What is worked out once for a plan, and not on each call."""
+
     sizes: Sizes
+    tokens: tuple[int, ...]  # y's shape, less its last axis
+    like_x: bool  # y has x's shape and strides, so the quickest way to allocate it will do
     readable: bool  # no tensor has to be copied first
 
 
@@ -25,35 +31,26 @@ def _made_readable(tensors: Sequence[Tensor | None]) -> list[Any]:
 
 
 def _sequences(x: Tensor) -> Tensor:
-    return x if x.ndim == 3 else x.reshape(-1, *x.shape[-2:])
-
-
-def _like(x: Tensor) -> Tensor:
-    if x.is_contiguous():
-        return torch.empty_like(x)  # the keyword costs a microsecond
-    return torch.empty_like(x, memory_format=torch.contiguous_format)
-
-
-def _per_token(y: Tensor, width: int) -> Tensor:
-    *tokens, _ = y.shape
-    return y.new_empty(*tokens, width, dtype=torch.float32)  # torch parses separate sizes fastest
+    return x.reshape(-1, *x.shape[-2:])
 
 
 def forward(
     kernels: Backend | None, checked: Checked, inputs: Sequence[Any], options: Options, save: bool
 ) -> list[Tensor]:
     """Return y, then the routing weights and the pre-activation where asked for."""
-    (sizes, readable), x = checked, inputs[0]
-    if not readable:
-        inputs = x, *_made_readable(inputs[1:])
-    y = x.new_empty(*x.shape[:-2], sizes.length, sizes.channels) if options.history else _like(x)
-    routing = _per_token(y, sizes.patterns) if options.return_routing else None
-    preact = _per_token(y, sizes.context) if save else None
-    if kernels and y.numel():
-        params = unflatten(inputs[2:], options.branches)
-        kernels.forward(_sequences(x), inputs[1], params, sizes, options, y, routing, preact)
-    outputs = [y] if routing is None else [y, routing]
-    return outputs if preact is None else [*outputs, preact]
+    x, mask, cu_seqlens, *params = inputs if checked.readable else (inputs[0], *_made_readable(inputs[1:]))
+    sizes, tokens = checked.sizes, checked.tokens
+    y = empty_like(x) if checked.like_x else x.new_empty(*tokens, sizes.channels)
+    outputs, routing, preact = [y], None, None
+    if options.return_routing:
+        outputs.append(routing := x.new_empty(*tokens, sizes.patterns, dtype=torch.float32))
+    if save:
+        outputs.append(preact := x.new_empty(*tokens, sizes.context, dtype=torch.float32))
+    if kernels and all(tokens):
+        packed = () if cu_seqlens is None else (cu_seqlens,)
+        x = x if len(tokens) == 2 else _sequences(x)
+        kernels.forward(x, mask, params, sizes, options, y, routing, preact, *packed)
+    return outputs
 
 
 def backward(
@@ -65,7 +62,8 @@ def backward(
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
     """Return the gradient of each input where it is wanted, else None."""
-    (sizes, readable), (x, mask, *flat) = checked, inputs
+    x, mask, cu_seqlens, *params = inputs
+    sizes, tokens = checked.sizes, checked.tokens
     if history := options.history:
         # A row of history has the gradients of a token whose outputs nothing used.
         extras = [None if t is None else F.pad(t, (0, 0, history, 0)) for t in extras]
@@ -73,15 +71,17 @@ def backward(
     preact, dy, drouting = extras
     if dy is None:
         dy = x.new_zeros(()).expand_as(x)
-    if not readable:
-        mask, *flat, preact, drouting = _made_readable((mask, *flat, preact, drouting))
-    dx = _like(x) if wanted[0] else None
-    pairs = zip(flat, wanted[2:], strict=True)
-    grads = [torch.empty_like(t) if want and t is not None else None for t, want in pairs]
+    if not checked.readable:
+        mask, cu_seqlens, *params, preact, drouting = _made_readable((*inputs[1:], preact, drouting))
+
+    dx = None
+    if wanted[0]:
+        dx = empty_like(x) if checked.like_x else x.new_empty(x.shape)
+    grads = [empty_like(t) if want else None for t, want in zip(params, wanted[3:], strict=True)]
     if kernels and not x.numel():
         grads = [None if gradient is None else gradient.zero_() for gradient in grads]
     elif kernels:
-        params, slots = unflatten(flat, options.branches), unflatten(grads, options.branches)
-        x, dy = _sequences(x), _sequences(dy)
-        kernels.backward(x, mask, params, sizes, options, preact, dy, drouting, dx, slots)
-    return [dx, None, *grads]
+        packed = () if cu_seqlens is None else (cu_seqlens,)
+        x, dy = (x, dy) if len(tokens) == 2 else (_sequences(x), _sequences(dy))
+        kernels.backward(x, mask, params, sizes, options, preact, dy, drouting, dx, grads, *packed)
+    return [dx, None, None, *grads]

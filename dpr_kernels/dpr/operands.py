@@ -29,6 +29,9 @@ class Params(NamedTuple, Generic[T]):
         return (*self[0], *self[1], *self[2:])
 
 
+Flat = Sequence[Tensor | None]  # as `Params.flat` gives them
+
+
 def unflatten(flat: Sequence, branches: int) -> Params:
     """The inverse of `Params.flat`."""
     return Params(flat[:branches], flat[branches:-6], *flat[-6:])
@@ -71,7 +74,9 @@ class Backend(Protocol):
 
     With `options.history`, which only a causal forward pass has, x and the mask have history + L rows a
     sequence, and the outputs have L. `options.top_k` keeps the largest logits, the first of equal ones.
-    Under `options.autocast` a GPU's large products take the operands that an x of that dtype would get.
+    Under `options.autocast` the large products take the operands that an x of that dtype would get.
+
+    Only `cpu` gets packed sequences, whose `cu_seqlens` is then one more argument to either pass.
     """
 
     def refusal(self, x: Tensor, sizes: Sizes) -> str | None:
@@ -81,7 +86,7 @@ class Backend(Protocol):
         self,
         x: Tensor,
         mask: Tensor | None,
-        params: Params[Tensor],
+        params: Flat,
         sizes: Sizes,
         options: Options,
         y: Tensor,
@@ -94,13 +99,13 @@ class Backend(Protocol):
         self,
         x: Tensor,
         mask: Tensor | None,
-        params: Params[Tensor],
+        params: Flat,
         sizes: Sizes,
         options: Options,
         preact: Tensor,
         dy: Tensor,
         drouting: Tensor | None,
         dx: Tensor | None,
-        grads: Params[Tensor | None],
+        grads: Flat,
     ) -> None:
         """Fill `dx` and `grads`."""

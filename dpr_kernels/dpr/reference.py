@@ -1,11 +1,11 @@
 """The DPR op in plain PyTorch: the definition that every kernel is tested against."""
 
-import contextlib
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dpr_kernels.dispatch.torch_compat import is_tracing
+from dpr_kernels.dpr.autocast import without_autocast
 from dpr_kernels.dpr.operands import NORM_EPS, Options, Params, left_padding
 
 
@@ -21,17 +21,10 @@ def _depthwise_conv(x: Tensor, weight: Tensor, options: Options) -> Tensor:
 
 
 def _gelu(h: Tensor) -> Tensor:
-    if torch.jit.is_tracing():  # the ONNX exporter that builds on it has no erfc
+    if is_tracing():  # the ONNX exporter that builds on it has no erfc
         return F.gelu(h)
     # F.gelu's 1 + erf loses every digit for h under -5, and the normalisation would magnify that.
     return 0.5 * h * torch.erfc(h * -(0.5**0.5))
-
-
-def without_autocast(x: Tensor) -> contextlib.AbstractContextManager:
-    device = x.device.type
-    if device != "meta" and torch.is_autocast_enabled(device):
-        return torch.autocast(device, enabled=False)
-    return contextlib.nullcontext()
 
 
 def _keep_largest(logits: Tensor, k: int) -> Tensor:

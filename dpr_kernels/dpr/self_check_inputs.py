@@ -24,7 +24,7 @@ def samples(sizes: tuple, options: Options, present: Sequence[bool]) -> Iterator
         values = scale * torch.randn(shape, generator=generator, device="cpu", dtype=torch.float64)
         return values.bfloat16().double()  # which every dtype holds, so `counted` stays true of them
 
-    features, has_conv_biases = len(widths) * channels, len(present) == 8 + 2 * len(widths)
+    features, has_conv_biases = len(widths) * channels, len(present) == 9 + 2 * len(widths)
     params = Params(
         [draw(channels, 1, width, scale=width**-0.5) for width in widths],
         [draw(channels, scale=0.3) for _ in widths if has_conv_biases],
@@ -43,4 +43,4 @@ def samples(sizes: tuple, options: Options, present: Sequence[bool]) -> Iterator
             weights = reference(x, mask, params, options._replace(top_k=None))[1].sort(descending=True).values
             lead = (weights[..., k - 1] / weights[..., k]).log() / params.tau
             counted = ~(lead < _CLEAR_LEAD * context**-0.5)  # a padded token's lead is NaN
-        yield Sample((x, mask, *params.flat()), counted)
+        yield Sample((x, mask, None, *params.flat()), counted)

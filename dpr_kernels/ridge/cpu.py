@@ -5,7 +5,6 @@ import threading
 import torch
 from torch import Tensor
 
-from dpr_kernels.ridge.native import describe
 from dpr_kernels.ridge.operands import Problems, not_semidefinite
 from dpr_kernels.runtime import cpu
 
@@ -20,12 +19,12 @@ def _on_main_thread() -> bool:
 
 
 def forward(problems: Problems, w: Tensor) -> None:
-    call = describe(problems, w)
+    call = *problems, w
     refused = cpu.kernels.ridge_forward(cpu.instruction_set, call, torch.get_num_threads(), _on_main_thread())
     if refused is not None:
         raise not_semidefinite(refused, problems.k)
 
 
 def backward(problems: Problems, w: Tensor, dw: Tensor, grads: list[Tensor | None]) -> None:
-    call = describe(problems, w, dw, *grads)
+    call = *problems, w, dw, *grads
     cpu.kernels.ridge_backward(cpu.instruction_set, call, torch.get_num_threads(), _on_main_thread())

@@ -3,7 +3,6 @@
 from torch import Tensor
 
 from dpr_kernels.ridge.checks import size_refusal
-from dpr_kernels.ridge.native import describe
 from dpr_kernels.ridge.operands import MAX_SEARCHED_K, Problems
 from dpr_kernels.runtime import cuda
 
@@ -15,8 +14,8 @@ def refusal(gram: Tensor, k: int) -> str | None:
 
 
 def forward(problems: Problems, w: Tensor) -> None:
-    cuda.launch(cuda.kernels.ridge_forward, w, describe(problems, w))
+    cuda.launch(cuda.kernels.ridge_forward, w, (*problems, w))
 
 
 def backward(problems: Problems, w: Tensor, dw: Tensor, grads: list[Tensor | None]) -> None:
-    cuda.launch(cuda.kernels.ridge_backward, w, describe(problems, w, dw, *grads))
+    cuda.launch(cuda.kernels.ridge_backward, w, (*problems, w, dw, *grads))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dpr_kernels.dispatch.tensor_checks import check_tensor, wrong_shape
-from dpr_kernels.dispatch.torch_compat import without_modes
+from dpr_kernels.dispatch.torch_compat import is_tracing, without_modes
 from dpr_kernels.ridge.api import sparse_ridge_solve
 from dpr_kernels.ridge.checks import broadcast, check_k, check_sizes
 
@@ -89,7 +89,7 @@ def _pieces(
     experts: Tensor, target: Tensor, weight: Tensor | None, batch: torch.Size
 ) -> list[tuple[Tensor, Tensor, Tensor | None]]:
     """Cut along T, so that the errors stay in cache. A traced graph serves any T, and so cannot."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if torch.compiler.is_compiling() or is_tracing():
         return [(experts, target, weight)]
     count = experts.shape[-2]
     steps = max(4 * count, 256, _ELEMENTS_AT_ONCE // max(1, math.prod(batch) * count))

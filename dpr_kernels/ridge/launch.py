@@ -58,8 +58,8 @@ def backward(
 ) -> list[Tensor | None]:
     """Return the gradients of gram, rhs and ridge where they are wanted, else None."""
     problems = flatten(checked, inputs, options)
-    pairs = zip(problems[:3], wanted, strict=True)
-    grads = [t.new_empty(*t.shape) if want and t is not None else None for t, want in pairs]
+    pairs: Any = zip(problems[:3], wanted, strict=True)
+    grads = [t.new_empty(*t.shape) if want else None for t, want in pairs]
     if kernels and problems.rhs.numel():
         w, dw = extras if checked.flat else [t.reshape(-1, checked.experts) for t in extras]
         kernels.backward(problems, w, dw, grads)

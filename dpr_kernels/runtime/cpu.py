@@ -10,6 +10,7 @@ import dpr_kernels._cpu as kernels
 # As torch's own kernels, so that ATEN_CPU_CAPABILITY limits both. Tests set each in turn.
 _torchs = torch.backends.cpu.get_cpu_capability().lower()
 instruction_set: str = _torchs if _torchs in kernels.instruction_sets() else "baseline"
+bf16_products: bool = kernels.bf16_is_faster  # for bf16 calls; tests force it wherever the CPU has them
 
 # malloc often gives a freed workspace back to the system, and faulting it in again can add a third to a call.
 KEPT_FLOATS = 16 << 20

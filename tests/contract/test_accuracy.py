@@ -5,7 +5,7 @@ import torch
 
 from dpr_kernels import fused_dpr
 from tests.contract.layouts import LAYOUTS, with_incoming
-from tests.dpr_calls import assert_close, assert_right, exact, map_tensors, only_training, run
+from tests.dpr_calls import assert_close, assert_right, exact, map_tensors, only_training, run, sizes_of_terms
 
 pytestmark = pytest.mark.usefixtures("nan_filled")
 
@@ -149,7 +149,24 @@ def test_one_context_feature(build):
     for name in vanishing:
         assert expected.pop(name).norm() < 1e-9
         assert actual.pop(name).norm() < 1e-4 * expected["grad x"].norm(), name
-    assert_close(actual, expected)
+    assert_close(actual, expected, sizes=sizes_of_terms(call))
+
+
+@pytest.mark.parametrize("name", ["tau", "gamma"])
+def test_a_scalars_gradient_that_cancels_is_right_to_the_size_of_its_terms(build, name):
+    def opposed(op):
+        """Two nearly equal sequences get opposite incoming gradients."""
+        return lambda **call: op(**call).diff(dim=0)
+
+    call = only_training(build.call((2, 9, 20), (3,)), name)
+    call["x"][1] = call["x"][0] * (1 + 2**-18)
+    gradient, sizes = f"grad {name}", sizes_of_terms(call, opposed)
+    expected = exact(call, opposed(fused_dpr))[gradient]
+    assert expected.abs() < 1e-4 * sizes[gradient]
+    actual = run(call, build.name, opposed(fused_dpr))[gradient]
+    assert_close({gradient: actual}, {gradient: expected}, sizes=sizes)
+    with pytest.raises(AssertionError):
+        assert_close({gradient: actual + 2e-4 * sizes[gradient]}, {gradient: expected}, sizes=sizes)
 
 
 @pytest.mark.parametrize("shape", [(0, 5, 24), (3, 0, 24), (2, 0, 5, 24), (0, 24)], ids=str)

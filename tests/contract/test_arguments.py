@@ -24,7 +24,7 @@ def guarded(kernels, monkeypatch):
 
 def backward_op(call, backend, **changes):
     rest = {name: torch.zeros(shape, device=backend.device) for name, shape in PER_TOKEN.items()}
-    rest |= {"wanted": [True] * (1 + len(named_tensors(call)))} | changes
+    rest |= {"wanted": [True] * (2 + len(named_tensors(call)))} | changes
     return OPS.dpr_backward(*operands(call), backend.name, **rest)
 
 
@@ -160,7 +160,7 @@ def test_backward_op_checks_its_own_arguments(guarded, name):
 
 
 def test_backward_op_checks_what_is_wanted(guarded):
-    with pytest.raises(ValueError, match="wanted has length 2, but should have 12"):
+    with pytest.raises(ValueError, match="wanted has length 2, but should have 13"):
         backward_op(guarded.call(), guarded, wanted=[True, True])
 
 

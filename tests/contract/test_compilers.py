@@ -24,6 +24,7 @@ from tests.dpr_calls import (
     operands,
     run,
 )
+from tests.jit import needs_jit_trace
 
 # No two sizes are equal, or a compiler would tie them together.
 PARAMETERS = {"widths": (1, 2), "context": 7, "patterns": 4}
@@ -50,7 +51,7 @@ def test_opcheck(kernels, extra):
         torch.library.opcheck(ops.fused_dpr.default, (*operands(call, *options), kernels.name))
     torch.library.opcheck(ops.dpr_forward.default, (*common, True))
     y, routing, preact = ops.dpr_forward(*common, True)
-    wanted = [i not in (1, 2) for i in range(1 + len(named_tensors(call)))]
+    wanted = [i not in (1, 2, 3) for i in range(2 + len(named_tensors(call)))]
     torch.library.opcheck(ops.dpr_backward.default, (*common, preact, y, routing, wanted))
 
 
@@ -187,7 +188,7 @@ def test_onnx(kernels, tmp_path):
     assert_right_on_new_input(model, layer, kernels.device)
 
 
-@pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore:.*torch.jit.trace.*deprecated")
+@needs_jit_trace
 def test_jit_trace(kernels):
     layer, x = layer_and_input(kernels)
     assert_right_on_new_input(torch.jit.trace(layer, x), layer, kernels.device)

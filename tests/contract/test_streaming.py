@@ -26,15 +26,45 @@ def in_chunks(*lengths):
     ("lengths", "options"),
     [
         ((1, 0, 2, 9), {"widths": (2, 5)}),
-        ((5, 1), {"widths": (3,), "masked": True, "top_k": 3}),
+        ((5, 1), {"widths": (3,), "top_k": 3}),
         ((2, 3), {"widths": (1,)}),
         ((4, 2), {"widths": (3,), "dtype": torch.float16, "param_dtype": torch.float32}),
     ],
-    ids=["any lengths", "mask and top_k", "pointwise", "fp16"],
+    ids=["any lengths", "top_k", "pointwise", "fp16"],
 )
 def test_chunks_give_the_whole_sequences_outputs_and_gradients(build, lengths, options):
     call = build.call((3, sum(lengths), 20), **options, causal=True, return_routing=True)
     assert_right(call, build.name, in_chunks(*lengths))
+
+
+def test_a_hole_within_a_chunk_is_read_as_zero(build):
+    call = build.call((3, 9, 20), (3,), masked=True, top_k=3, causal=True, return_routing=True)
+    call["mask"][:, 4:6] = True
+    assert not call["mask"][:, 1:4].all()
+    assert_right(call, build.name, in_chunks(5, 4))
+
+
+# Each row is a stream, cut into chunks of 5, 1, 0, 4 and 1.
+PADDED = ["###.. # #### #", "..### . ..## #", "..... # .#.. .", ".##.. . .... #", "..... . .... ."]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_padding_on_either_side_of_a_chunk_is_not_part_of_the_sequence(build, dtype):
+    real = torch.tensor([[c == "#" for c in row.replace(" ", "")] for row in PADDED], device=build.device)
+    order = (~real).int().argsort(stable=True)  # which brings each row's real tokens to its front
+
+    def take(tensor, positions):
+        return tensor.take_along_dim(positions[..., None], 1)
+
+    def padded_chunks(x, mask, **call):
+        spread = take(x, order.argsort())
+        padding = spread.where(~real[..., None], 0)
+        y, routing = in_chunks(5, 1, 0, 4, 1)(spread.where(real[..., None], torch.nan), mask=real, **call)
+        assert y[~real].isnan().all()
+        return take(y.where(real[..., None], padding), order), take(routing, order)
+
+    call = build.call((5, 11, 12), (2, 4), dtype=dtype, causal=True, return_routing=True)
+    assert_right(call | {"mask": real.gather(1, order)}, build.name, padded_chunks)
 
 
 @pytest.mark.parametrize("batch", [(), (2, 3), (70,)], ids=str)
@@ -49,7 +79,8 @@ def test_the_state_is_a_new_plain_tensor_of_the_latest_inputs(backend):
     mask = torch.tensor([[True, True], [True, False], [True, True]], device=backend.device)
     call["x"][1, 1] = torch.nan
     _, new = fused_dpr(**call, mask=mask, state=state, return_state=True)
-    assert torch.equal(new, torch.cat([state[:, :1], call["x"].nan_to_num()], 1))
+    assert torch.equal(new[::2], torch.cat([state[::2, :1], call["x"][::2]], 1))
+    assert torch.equal(new[1], torch.cat([state[1, :2], call["x"][1, :1]]))
     assert (state == 1).all()
     assert type(new) is torch.Tensor
     assert new.untyped_storage().nbytes() == new.nbytes
@@ -59,6 +90,7 @@ def test_the_state_is_a_new_plain_tensor_of_the_latest_inputs(backend):
 def test_without_gradients_a_state_is_never_changed_and_holds_no_long_chunk():
     call = make_call((3, 40, 8), (4,), causal=True, masked=True, return_state=True)
     x, mask, state, kept = call.pop("x"), call.pop("mask"), None, []
+    mask[:, [0, 1, 3]] = True
     for chunk, real in zip(x.split([1, 3, 36], 1), mask.split([1, 3, 36], 1), strict=True):
         _, state = fused_dpr(chunk, **call, mask=real, state=state)
         kept.append((state, state.clone()))
@@ -77,6 +109,7 @@ def test_without_gradients_a_state_is_never_changed_and_holds_no_long_chunk():
         ({"state": torch.zeros(3, 6, 24, device="meta")}, ValueError, "state is on device meta"),
         ({"state": (torch.zeros(3, 6, 24),)}, TypeError, "state is a tuple"),
         ({"mask": torch.ones(3, 11, dtype=torch.bool)}, ValueError, r"mask has shape .* = \[3, 5\]"),
+        ({"cu_seqlens": torch.tensor([0, 5])}, ValueError, "cu_seqlens is given, but should be None"),
         ({"conv_weights": [None]}, TypeError, r"conv_weights\[0\] is a NoneType"),
     ],
 )
@@ -96,8 +129,29 @@ class Step(torch.nn.Module):
         torch.manual_seed(0)
         self.layer = DPR(6, 4, (2, 5), causal=True, gamma=20.0, tau=3.0)
 
-    def forward(self, x, state):
-        return self.layer.step(x, state)
+    def forward(self, x, state, mask=None):
+        return self.layer.step(x, state, mask=mask)
+
+
+def test_a_step_without_a_length_axis_is_refused():
+    with pytest.raises(ValueError, match=r"x has shape \[3, 6\].*x\[:, None\]"):
+        Step()(torch.ones(3, 6), None)
+
+
+@pytest.mark.parametrize("how", ["compiled", "exported"])
+@torch.no_grad()
+def test_a_graph_of_a_padded_step_serves_any_padding(how):
+    step = Step()
+    if how == "compiled":
+        graph = torch.compile(step, fullgraph=True, dynamic=True, backend="aot_eager")
+    else:
+        batch, length = torch.export.Dim("batch"), torch.export.Dim("length", min=1)
+        example = torch.ones(7, 9, 6), torch.ones(7, 4, 6), torch.ones(7, 9, dtype=torch.bool)
+        shapes = {0: batch, 1: length}, {0: batch}, {0: batch, 1: length}
+        graph = torch.export.export(step, example, dynamic_shapes=shapes).module()
+    for length in (5, 1):
+        inputs = torch.randn(8, length, 6), torch.randn(8, 4, 6), torch.rand(8, length) < 0.5
+        assert_all_close(graph(*inputs), step(*inputs), FORWARD_TOLERANCE)
 
 
 def _exported(step):

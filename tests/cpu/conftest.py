@@ -45,4 +45,3 @@ def sixteen_lane_module(tmp_path_factory):
 @pytest.fixture
 def sixteen_lanes(sixteen_lane_module, monkeypatch):
     monkeypatch.setattr("dpr_kernels.runtime.cpu.kernels", sixteen_lane_module)
-    monkeypatch.setattr("dpr_kernels.dpr.cpu._workspace_floats", sixteen_lane_module.workspace)

@@ -1,8 +1,11 @@
 """Each way in which csrc/dpr/cpu/plan.h cuts a call."""
 
+from unittest import mock
+
 import pytest
 import torch
 
+from dpr_kernels.dpr.operands import Options, Sizes
 from tests.contract.layouts import sliced
 from tests.dpr_calls import assert_close, assert_right, exact, make_call, map_tensors, only_training, run
 
@@ -86,8 +89,15 @@ def test_a_sliced_call_reads_half_weights_in_place(dtype):
 
 @pytest.mark.parametrize("sequences", [32, 64])
 def test_the_workspace_of_few_tokens_is_bounded_on_64_threads(sequences):
-    from dpr_kernels.runtime import cpu
+    from dpr_kernels.dpr import cpu
 
-    shape = sequences, 12, 4096, 1024, 8, (3, 7), False, 0, 0, 0  # as csrc/dpr/binding.h reads it
+    x, sizes = torch.empty(sequences, 12, 4096), Sizes(12, 4096, 1024, 8, (3, 7))
+    absent, options = [None] * 8, Options(2, False, None, False, 0, None)
+    with (
+        mock.patch.object(torch, "get_num_threads", return_value=64),
+        mock.patch.object(cpu.cpu, "workspace", side_effect=MemoryError) as workspace,
+        pytest.raises(MemoryError),  # so that no kernel runs
+    ):
+        cpu.backward(x, None, absent, sizes, options, None, x, None, None, absent)
     x_and_projection = sequences * 12 * 4096 + 1024 * 2 * 4096
-    assert cpu.kernels.workspace(cpu.instruction_set, shape, 64, True) < 10 * x_and_projection
+    assert workspace.call_args.args[1] < 10 * x_and_projection

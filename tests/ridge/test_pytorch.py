@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from dpr_kernels import sparse_ridge_solve
 from tests.contract.threads import assert_releases_the_gil, helpers_started
 from tests.dpr_calls import assert_identical, map_tensors, only_training
+from tests.jit import needs_jit_trace
 from tests.ridge.problems import assert_close, assert_right, exact, make_call, run
 
 SMALL = {"experts": 3, "k": 2}
@@ -192,7 +193,7 @@ def test_onnx(tmp_path):
     assert_right_on_new_input(model)
 
 
-@pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore:.*torch.jit.trace.*deprecated")
+@needs_jit_trace
 def test_jit_trace():
     assert_right_on_new_input(torch.jit.trace(Solver("auto"), EXAMPLE))
 

@@ -13,7 +13,7 @@ import sys
 import torch
 
 from benchmarks.kernels.instructions.triton_kernels import compiling_for, counts, cuobjdump
-from dpr_kernels.dpr.operands import Options, Params, Sizes, unflatten
+from dpr_kernels.dpr.operands import Options, Params, Sizes
 from dpr_kernels.dpr.triton import backward, forward
 from dpr_kernels.ridge import triton as ridge
 from dpr_kernels.ridge.operands import Problems
@@ -106,8 +106,8 @@ def compile_call(
     options = Options(len(widths), False, top_k, routing, 0, autocast and getattr(torch, autocast))
     mask = torch.empty(sequences, length, dtype=torch.bool) if masked else None
     with compiling_for(arch, only or KERNELS) as launches:
-        forward(x, mask, params, sizes, options, y, pi, preact)
-        backward(x, mask, params, sizes, options, preact, x, pi, dx, unflatten(grads, len(widths)))
+        forward(x, mask, params.flat(), sizes, options, y, pi, preact)
+        backward(x, mask, params.flat(), sizes, options, preact, x, pi, dx, grads)
     return described(launches)
 
 

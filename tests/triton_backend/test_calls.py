@@ -13,7 +13,7 @@ from csrc.build import CSRC
 from dpr_kernels import backend_for, fused_dpr
 from dpr_kernels.dispatch import backend_choice, self_check
 from dpr_kernels.dispatch.backend_choice import load
-from dpr_kernels.dpr.operands import Options, Params, Sizes
+from dpr_kernels.dpr.operands import Options, Sizes
 from tests.dpr_calls import assert_close, assert_right, exact, make_call, only_training, run
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -213,7 +213,7 @@ def test_partial_sums_do_not_grow_with_the_batch(package, monkeypatch):
     monkeypatch.setattr(package.calls, "_multiprocessors", lambda _: 132)
     monkeypatch.setattr(package.calls, "INTERPRETED", False)
     any_tensor = torch.empty(1, device="meta")
-    params = Params([any_tensor] * 2, [], *[any_tensor] * 6)
+    params = [any_tensor] * 8
 
     def elements(sequences):
         x = torch.empty(sequences, 12, 256, device="meta")

@@ -9,7 +9,7 @@ from torch import Tensor
 from dpr_kernels.dispatch import self_check
 from dpr_kernels.dispatch.tensor_checks import PACK, layout_of
 from dpr_kernels.dispatch.torch_compat import tf32_allowed
-from dpr_kernels.dpr.operands import Options, Params, Sizes
+from dpr_kernels.dpr.operands import Flat, Options, Params, Sizes, unflatten
 from dpr_kernels.dpr.triton import limits
 from dpr_kernels.dpr.triton.backward_kernels import Workspace, correlation_kernel, dx_kernel, routing_kernel
 from dpr_kernels.dpr.triton.folded_gradients import FOLD_TILE, UNFOLD_CHANNELS
@@ -50,16 +50,16 @@ def _plan(x: Tensor, sizes: Sizes, options: Options, x_layout: str, dy_layout: s
     return make_plan(*sizes[1:], options, precision, x.itemsize == 2, x_layout, dy_layout, token_tile)
 
 
-def _as_argument(params: Params) -> Params:
+def _as_argument(flat: Flat, branches: int) -> Params:
     """Triton takes tuples but not lists."""
-    weights = tuple(params.conv_weights)
-    return Params(weights, tuple(params.conv_biases) or (None,) * len(weights), *params[2:])
+    weights, biases, *rest = unflatten(tuple(flat), branches)
+    return Params(weights, biases or (None,) * branches, *rest)
 
 
 def forward(
     x: Tensor,
     mask: Tensor | None,
-    params: Params[Tensor],
+    flat_params: Flat,
     sizes: Sizes,
     options: Options,
     y: Tensor,
@@ -68,7 +68,8 @@ def forward(
 ) -> None:
     source, layout = _source(x)
     plan = _plan(x, sizes, options, layout, "contiguous")
-    params, packed = _as_argument(params), x.new_empty(plan.packed_floats, dtype=torch.float32)
+    params = _as_argument(flat_params, options.branches)
+    packed = x.new_empty(plan.packed_floats, dtype=torch.float32)
     launch = launcher_for(plan, x, mask, y, routing, preact, *params.flat())
     strip = plan.strip(sizes.length)
     programs = blocks(x.shape[0] * blocks(sizes.length, strip), plan.forward.tokens // strip)
@@ -79,8 +80,8 @@ def forward(
         launch(forward_kernel, programs, plan.forward, *arguments)
 
 
-def _any(*gradients: Tensor | None) -> bool:
-    return any(gradient is not None for gradient in gradients)
+def _any(*tensors: Tensor | None) -> bool:
+    return any(tensor is not None for tensor in tensors)
 
 
 def _sharers(tiles: int, resident: int, sums_each: int) -> int:
@@ -91,23 +92,25 @@ def _sharers(tiles: int, resident: int, sums_each: int) -> int:
 def backward(
     x: Tensor,
     mask: Tensor | None,
-    params: Params[Tensor],
+    flat_params: Flat,
     sizes: Sizes,
     options: Options,
     preact: Tensor,
     dy: Tensor,
     drouting: Tensor | None,
     dx: Tensor | None,
-    grads: Params[Tensor | None],
+    flat_grads: Flat,
 ) -> None:
     length, d = sizes.length, sizes.channels
     count = x.shape[0] * length
     (x_source, x_layout), (dy_source, dy_layout) = _source(x), _source(dy)
     plan = _plan(x, sizes, options, x_layout, dy_layout)
 
+    params, grads = _as_argument(flat_params, options.branches), _as_argument(flat_grads, options.branches)
     needs_dx = dx is not None
     needs_correlation = _any(grads.proj_weight, *grads.conv_weights)
-    needs_dbias = _any(grads.proj_bias, *grads.conv_biases, grads.proj_weight if params.conv_biases else None)
+    has_conv_biases = _any(*params.conv_biases)
+    needs_dbias = _any(grads.proj_bias, *grads.conv_biases, grads.proj_weight if has_conv_biases else None)
     needs_sums = needs_dbias or _any(grads.centroids, grads.basis, grads.tau, grads.gamma)
     needs_unfold = needs_correlation or _any(*grads.conv_biases)
 
@@ -132,7 +135,6 @@ def backward(
         dbias=preact.new_empty(plan.context) if needs_dbias else None,
         correlation=preact.new_empty(splits * plan.window * d) if needs_correlation else None,
     )
-    params, grads = _as_argument(params), _as_argument(grads)
     launch = launcher_for(plan, x, dy, mask, preact, drouting, dx, *params.flat(), *grads.flat())
 
     with torch.cuda.device_of(x):

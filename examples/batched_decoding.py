@@ -1,0 +1,26 @@
+"""Decode a batch of streams whose prompts differ in length, and which do not all get a token on every tick."""
+
+import torch
+
+from dpr import DPR
+
+torch.manual_seed(0)
+torch.set_grad_enabled(False)
+layer = DPR(64, causal=True, gamma=1.0)  # at the default gamma of 0, an untrained layer changes nothing
+
+streams = torch.randn(3, 20, 64)  # every token that each stream will get
+lengths = torch.tensor([8, 5, 2])
+rows = torch.arange(3)
+
+# The prompts go in together, padded on the right.
+_, state = layer.step(streams[:, :8], mask=torch.arange(8) < lengths[:, None])
+
+whole = layer(streams)
+for tick in range(6):
+    active = torch.rand(3) < 0.7  # an idle stream keeps its state
+    token = streams[rows, lengths]
+    y, state = layer.step(token[:, None], state, mask=active[:, None])
+    torch.testing.assert_close(y[active, 0], whole[rows, lengths][active])
+    lengths += active
+    print(f"after tick {tick}, the streams hold {lengths.tolist()} tokens")
+print("every token got what it gets in its whole sequence")
