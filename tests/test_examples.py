@@ -35,6 +35,11 @@ def test_streaming(run):
     assert names["difference"] < 1e-5
 
 
+def test_batched_decoding(run):
+    lengths = run("batched_decoding")["lengths"]
+    assert 0 < (lengths - torch.tensor([8, 5, 2])).sum() < 3 * 6  # some rows were idle, and some were not
+
+
 def test_adapter_with_trainer(run, monkeypatch):
     monkeypatch.setenv("USE_HUB_KERNELS", "NO")  # `make hosts` leaves out this dependency of transformers
     zoo.library("transformers")

@@ -9,6 +9,8 @@ import re
 import torch
 from torch import Tensor
 
+from dpr.common.tracing import is_tracing
+
 _ALIASES = str.maketrans("NPTD", "CLLd")  # other libraries write N for channels, and P or T for tokens
 
 
@@ -74,7 +76,7 @@ class Layout:
             y = y.movedim(self._target, self._source)
         if y.stride() == like.stride() or (not like.is_contiguous() and _overlaps(like)):
             return y
-        if torch.jit.is_tracing():  # which would keep these strides for every other shape
+        if is_tracing():  # which would keep these strides for every other shape
             return torch.empty_like(like).copy_(y)
         return y.new_empty_strided(like.shape, like.stride()).copy_(y)
 

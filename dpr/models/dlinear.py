@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dpr.common.checks import check_counts
+from dpr.common.tracing import is_tracing
 from dpr.models.parts import check_window, refill_constants, register_constant
 
 
@@ -35,7 +36,7 @@ class DecomposedLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         horizon, lookback = self.trend_weight.shape
-        eager_inference = not (self.training or torch.compiler.is_compiling() or torch.jit.is_tracing())
+        eager_inference = not (self.training or torch.compiler.is_compiling() or is_tracing())
         # For a few windows, folding the weights would take more multiplications than it saves.
         if eager_inference and x.numel() * (lookback + horizon) < horizon * lookback**2:
             trend = F.linear(x, self.averaging)

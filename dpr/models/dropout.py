@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
+from dpr.common.tracing import is_tracing
+
 _FEWEST_DROPPED = 1000  # below this, the extra calls cost more than the draws that they save
 
 
@@ -14,7 +16,7 @@ class Dropout(nn.Dropout):
     def forward(self, x: Tensor) -> Tensor:
         sparse = self.training and x.is_cpu and self.p < 1
         # A graph would keep one size's number of draws for every other size.
-        if not sparse or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        if not sparse or torch.compiler.is_compiling() or is_tracing():
             return super().forward(x)
         if x.numel() * self.p < _FEWEST_DROPPED:
             return super().forward(x)
