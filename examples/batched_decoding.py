@@ -1,4 +1,4 @@
-"""Decode a batch of streams whose prompts differ in length, and which do not all get a token on every tick."""
+"""Decode a batch of streams whose prompts differ in length, and which are sometimes idle."""
 
 import torch
 

@@ -56,7 +56,7 @@ def test_a_wrong_kernel_is_not_timed(monkeypatch, capsys, factor):
 
     def wrong(*arguments):
         backward(*arguments)
-        arguments[-1].centroids.mul_(factor)
+        arguments[-1][-4].mul_(factor)  # the centroids' gradient
 
     monkeypatch.setattr(cpu, "backward", wrong)
     monkeypatch.setattr(compare, "median_seconds", lambda *_: pytest.fail("timed"))

@@ -250,7 +250,7 @@ def test_training_shows_a_wrong_gradient(monkeypatch):
 
     def wrong(*arguments):
         backward(*arguments)
-        arguments[-1].proj_weight.neg_()
+        arguments[-1][-6].neg_()  # proj_weight's gradient
 
     monkeypatch.setattr(cpu, "backward", wrong)
     assert training.main(["cpu", "--channels"]) == 1

@@ -232,4 +232,4 @@ def test_kernels_are_asked_for_no_frozen_gradient(kernels, monkeypatch):
     seen = spy_on(monkeypatch, kernels.name, "backward")
     run(only_training(kernels.call(*TINY), "basis"), kernels.name)
     ((*_, dx, grads),) = seen
-    assert [id(slot) for slot in (dx, *grads.flat()) if slot is not None] == [id(grads.basis)]
+    assert [id(slot) for slot in (dx, *grads) if slot is not None] == [id(grads[-3])]  # the basis's

@@ -64,7 +64,7 @@ def spoil_y(x, mask, params, sizes, options, y, *_):
 
 
 def spoil_gradient(*arguments):
-    arguments[-1].centroids[0] *= 1.01
+    arguments[-1][-4][0] *= 1.01  # of the first centroid
 
 
 def fail_to_compile(*_):
