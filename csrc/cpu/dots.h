@@ -1,6 +1,7 @@
 // C += A @ B.T with B read where it lies, in its own dtype: each entry is the dot product of two rows.
 //
-// Adding up the lanes makes it about a fifth slower than gemm.h's product, but B needs no packing.
+// B needs no packing, but adding up the lanes takes time. Only with long rows is it as fast as gemm.h's
+// product.
 #pragma once
 
 #include "cpu/convert.h"
@@ -33,12 +34,14 @@ DPR_INLINE Dots sum_each(const Vec (&sums)[kDots]) {
   return total;
 }
 
-// Only the first `valid` of b's rows count.
+// Only the first `valid` of b's rows count. The next rows of B lie `next_bytes` after these.
 template <int Rows, class T>
 DPR_INLINE void dot_rows(Index rows, Index depth, const float* a, Index a_pitch, const T* const (&b)[kDots],
-                         Index valid, float* c, Index c_pitch) {
+                         Index valid, Index next_bytes, float* c, Index c_pitch) {
   for (; rows >= Rows; rows -= Rows, a += Rows * a_pitch, c += Rows * c_pitch) {
     Vec sums[Rows][kDots] = {};
+    // The tiles take turns to fetch one of the next rows.
+    Stream ahead{uintptr_t(b[rows / Rows % kDots]) + next_bytes, kLanes * sizeof(T)};
     auto step = [&](Index k, auto load_b) DPR_LAMBDA {
       Vec a_part[Rows];
       DPR_UNROLL for (int r = 0; r < Rows; ++r) a_part[r] = load(a + r * a_pitch + k);
@@ -46,6 +49,7 @@ DPR_INLINE void dot_rows(Index rows, Index depth, const float* a, Index a_pitch,
         const Vec b_part = load_b(b[j] + k);
         DPR_UNROLL for (int r = 0; r < Rows; ++r) sums[r][j] += a_part[r] * b_part;
       }
+      ahead.step();
     };
     Index k = 0;
     for (; k + kLanes <= depth; k += kLanes) step(k, [](const T* at) DPR_LAMBDA { return load(at); });
@@ -55,7 +59,7 @@ DPR_INLINE void dot_rows(Index rows, Index depth, const float* a, Index a_pitch,
           Dots{0, 1, 2, 3} < float(valid) ? sum_each(sums[r]) : Dots{};
     }
   }
-  if constexpr (Rows > 1) dot_rows<Rows / 2>(rows, depth, a, a_pitch, b, valid, c, c_pitch);
+  if constexpr (Rows > 1) dot_rows<Rows / 2>(rows, depth, a, a_pitch, b, valid, next_bytes, c, c_pitch);
 }
 
 // The rows of `a` and `c` are padded to whole vectors, a's with zeros. Those of `b` are contiguous.
@@ -63,10 +67,11 @@ DPR_INLINE void dot_rows(Index rows, Index depth, const float* a, Index a_pitch,
                                        Index c_pitch) {
   with_type(b.array.data, b.array.dtype, [=](const auto* data) {
     auto row = [&](Index j) DPR_LAMBDA { return data + b.offset + min_of(j, b.rows - 1) * b.row_step; };
+    const Index next_bytes = kDots * b.row_step * sizeof *data;
     for (Index j = 0; j < b.rows; j += kDots) {
       const decltype(data) some[kDots] = {row(j), row(j + 1), row(j + 2), row(j + 3)};
       dot_rows<kAccumulators / kDots>(rows, b.columns, a, a_pitch, some, min_of<Index>(kDots, b.rows - j),
-                                      c + j, c_pitch);
+                                      next_bytes, c + j, c_pitch);
     }
   });
 }

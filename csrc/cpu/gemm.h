@@ -75,6 +75,12 @@ struct Panels {
   DPR_INLINE Panels from(Index row, Index column) const { return {at(row, column), row_step, panel_step}; }
 };
 
+// What A and B hold: these, or the pairs of bf16_pairs.h.
+struct Floats {
+  static DPR_INLINE Vec broadcast(const float* element) { return splat(*element); }
+  static DPR_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) { return sum + a * b; }
+};
+
 // A piece of C, in registers. It starts from zero.
 template <int Rows, int Vectors>
 struct RegisterTile {
@@ -82,7 +88,7 @@ struct RegisterTile {
   Index row, column;
   Vec c[Rows][Vectors] = {};
 
-  template <class A, class Ahead>
+  template <class Operands = Floats, class A, class Ahead>
   DPR_INLINE void add_product(Index depth, A a, Panels b, Ahead ahead) {
     const float* a_rows[Rows];
     a = a.from(row);
@@ -93,8 +99,10 @@ struct RegisterTile {
       Vec b_row[Vectors];
       DPR_UNROLL for (int v = 0; v < Vectors; ++v) b_row[v] = load(b_at + v * kLanes);
       DPR_UNROLL for (int r = 0; r < Rows; ++r) {
-        const Vec a_element = splat(a_rows[r][k * a.depth_step]);
-        DPR_UNROLL for (int v = 0; v < Vectors; ++v) c[r][v] += a_element * b_row[v];
+        const Vec a_element = Operands::broadcast(a_rows[r] + k * a.depth_step);
+        DPR_UNROLL for (int v = 0; v < Vectors; ++v) {
+          c[r][v] = Operands::multiply_add(c[r][v], a_element, b_row[v]);
+        }
       }
       ahead.step();
     }
@@ -146,11 +154,11 @@ DPR_INLINE void fetch_next_strip(const RegisterTile<Rows, Vectors>& tile, Index 
   for (Index i = 0; i < floats; i += kLineFloats) __builtin_prefetch(next + i, 0, 2);
 }
 
-template <class A, class Sink, class Ahead = NoPrefetch>
+template <class Operands = Floats, class A, class Sink, class Ahead = NoPrefetch>
 DPR_INLINE void gemm(Index rows, Index columns, Index depth, A a, Panels b, Sink sink, Ahead&& ahead = {}) {
   for_each_register_tile(rows, columns, [&](auto& tile) DPR_LAMBDA {
     if constexpr (!std::is_same_v<Ahead, NoPrefetch>) fetch_next_strip(tile, rows, depth, b);
-    tile.add_product(depth, a, b, ahead.take(depth));
+    tile.template add_product<Operands>(depth, a, b, ahead.take(depth));
     tile.visit(sink);
   });
 }
@@ -160,14 +168,16 @@ DPR_INLINE auto storing_to(Panels c) {
              DPR_LAMBDA { return [to = c.at(r, column)](Index j, Vec v) DPR_LAMBDA { store(to + j, v); }; };
 }
 
+DPR_INLINE auto adding_to(Panels c) {
+  return [c](Index r, Index column)
+             DPR_LAMBDA { return [to = c.at(r, column)](Index j, Vec v) DPR_LAMBDA { add_to(to + j, v); }; };
+}
+
 // C += A @ B. Each sum starts from zero, which keeps long accumulations accurate.
 template <class A, class Ahead = NoPrefetch>
 [[gnu::noinline]] void multiply_add(Index rows, Index columns, Index depth, A a, Panels b, Panels c,
                                     Ahead&& ahead = {}) {
-  auto sink = [c](Index r, Index column) DPR_LAMBDA {
-    return [to = c.at(r, column)](Index j, Vec v) DPR_LAMBDA { add_to(to + j, v); };
-  };
-  gemm(rows, columns, depth, a, b, sink, std::forward<Ahead>(ahead));
+  gemm(rows, columns, depth, a, b, adding_to(c), std::forward<Ahead>(ahead));
 }
 
 }  // namespace dpr::DPR_ISA

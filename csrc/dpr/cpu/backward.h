@@ -53,6 +53,8 @@ class BackwardWorker {
         slots_(plan, arena),
         routing_(plan, arena),
         dh_(arena.take(routing_.context_size(plan))),
+        dh_column_pairs_(arena.take(plan.is_paired() ? plan.max_seen() * pair_pitch() : 0)),
+        dh_row_pairs_(arena.take(plan.is_paired() ? pairs_in(plan.tile_tokens) * routing_.context_pitch : 0)),
         dpatterns_(arena.take(routing_.pattern_pitch * routing_.token_pitch)),
         drouting_(arena.take(plan.patterns * routing_.token_pitch)),
         radial_(arena.take(routing_.token_pitch)),
@@ -94,6 +96,7 @@ class BackwardWorker {
       }
       if (!wants_dh) return;
       through_activation(tile, w, sums);
+      if (plan_.is_paired()) pair_dh(tile, grads);
       Prefetcher ahead = prefetch_next(tile, call, part);
       for (Index b = blocks.begin; b < blocks.end; ++b) {
         const Output dx(plan_, tile, b, call.dx, block_);
@@ -125,7 +128,7 @@ class BackwardWorker {
     const Index products = plan_.products() * (1 + Sums::wants_projection(plan_, call.grads));
     return {{dx, preact_span(plan_, call.preact, next), input_span(plan_, call.x, next),
              input_span(plan_, call.dy, next)},
-            products * prefetch_steps(tile.own.size(), plan_.channels, plan_.context)};
+            products * prefetch_steps(tile.own.size(), plan_.channels, plan_.depth(plan_.context))};
   }
 
   // Leaves dm @ basis.T in dpatterns_. The part's own blocks go last, and so stay copied.
@@ -210,6 +213,17 @@ class BackwardWorker {
                  Panels::row_major(sums.proj_bias, 0));
   }
 
+  Index pair_pitch() const { return pitch_for(pairs_in(plan_.context)); }
+
+  // dz sums over dh's columns, and dW over its rows.
+  void pair_dh(const Tile& tile, const Params& grads) const {
+    const Index pitch = routing_.context_pitch;
+    pair_columns(tile.seen.size(), plan_.context, dh_, pitch, dh_column_pairs_, pair_pitch());
+    if (!grads.proj_weight.data) return;
+    pair_rows(tile.own.size(), plan_.context, Panels::row_major(dh_ + tile.first_own_row() * pitch, pitch),
+              Panels::row_major(dh_row_pairs_, pitch));
+  }
+
   // From dh to everything that belongs to some channels.
   void through_band(const Tile& tile, Range band, const Weights& w, const Sums& sums, const Backward& call,
                     Panels dx, Prefetcher& ahead) const {
@@ -231,12 +245,9 @@ class BackwardWorker {
       }
       const bool wants_taps = Sums::wants_convolution(call.grads, i);
       if (!call.dx && !wants_taps) continue;
-      if (plan_.sliced) {
-        read(projection_view(plan_, call.params.proj_weight, i, band.begin / kBlock), weights_, kBlockPitch);
-      }
-      form_dz(tile.seen.size(), band.size(),
-              plan_.sliced ? Panels::row_major(weights_, kBlockPitch) : w.projection[i].from(0, band.begin),
-              ahead);
+      const Panels projection =
+          plan_.sliced ? read_slice(call.params, i, band) : w.projection[i].from(0, band.begin);
+      form_dz(tile.seen.size(), band.size(), projection, ahead);
       if (wants_taps) correlate(targets, filter, x_band_, dz_, sums.convolution[i] + band.begin);
       if (call.dx) convolve(targets, filter.reversed(), dz_, i ? dx_ : x_.zeros(), dx_);
     }
@@ -248,20 +259,42 @@ class BackwardWorker {
     routing_.modulate(plan_, w, {first, first + own}, band, dy_.tokens(band.begin), sink);
   }
 
-  // dW += dh.T @ z
+  // One branch's weights for a band, which in a sliced call is a whole block.
+  Panels read_slice(const Params& params, int i, Range band) const {
+    const Panels slice = Panels::row_major(weights_, kBlockPitch);
+    read(projection_view(plan_, params.proj_weight, i, band.begin / kBlock), weights_, kBlockPitch);
+    if (plan_.is_paired()) pair_rows(plan_.context, band.size(), slice, slice);
+    return slice;
+  }
+
+  // dW += dh.T @ z. It may overwrite z.
   void to_projection(const Tile& tile, int i, Range band, Panels z, const Sums& sums, const Backward& call,
                      Prefetcher& ahead) const {
-    const Index pitch = routing_.context_pitch;
+    if (plan_.is_paired()) pair_rows(tile.own.size(), band.size(), z, z);
     for_each_piece({0, plan_.context}, kGradientRows, [&](Range rows) {
-      const Panels dw = plan_.sliced ? Panels::row_major(weights_, kBlockPitch)
-                                     : sums.projection[i].from(rows.begin, band.begin);
-      if (plan_.sliced) zero(weights_, rows.size() * kBlockPitch);
-      multiply_add(rows.size(), band.size(), tile.own.size(),
-                   ColumnMajor{dh_ + tile.first_own_row() * pitch + rows.begin, pitch}, z, dw, ahead);
-      if (!plan_.sliced) return;
+      if (!plan_.sliced) {
+        return form_dw(tile, rows, band.size(), z, adding_to(sums.projection[i].from(rows.begin, band.begin)),
+                       ahead);
+      }
       const View block = projection_view(plan_, call.grads.proj_weight, i, band.begin / kBlock);
-      write(weights_, kBlockPitch, block.some_rows(rows.begin, rows.size()));
+      const Output dw(block.some_rows(rows.begin, rows.size()), weights_);
+      form_dw(tile, rows, band.size(), z, storing_to(dw.from(0)), ahead);
+      dw.flush();
     });
+  }
+
+  // Some rows of dh.T @ z go to `sink`.
+  template <class Sink>
+  [[gnu::noinline]] void form_dw(const Tile& tile, Range rows, Index width, Panels z, Sink sink,
+                                 Prefetcher& ahead) const {
+    const Index pitch = routing_.context_pitch, tokens = tile.own.size();
+    if (plan_.is_paired()) {
+      const ColumnMajor dh{dh_row_pairs_ + rows.begin, pitch};
+      gemm_of_pairs(rows.size(), width, tokens, dh, z, sink, ahead);
+    } else {
+      const ColumnMajor dh{dh_ + tile.first_own_row() * pitch + rows.begin, pitch};
+      gemm(rows.size(), width, tokens, dh, z, sink, ahead);
+    }
   }
 
   // dz = dh @ W
@@ -269,7 +302,12 @@ class BackwardWorker {
     auto sink = [dz = dz_, offsets = slots_.from(0)](Index t, Index c) DPR_LAMBDA {
       return [to = dz.at(0, c) + offsets[t]](Index j, Vec v) DPR_LAMBDA { store(to + j, v); };
     };
-    gemm(seen, width, plan_.context, RowMajor<>{dh_, routing_.context_pitch}, projection, sink, ahead);
+    if (plan_.is_paired()) {
+      const RowMajor<> dh{dh_column_pairs_, pair_pitch()};
+      gemm_of_pairs(seen, width, plan_.context, dh, projection, sink, ahead);
+    } else {
+      gemm(seen, width, plan_.context, RowMajor<>{dh_, routing_.context_pitch}, projection, sink, ahead);
+    }
   }
 
   // dx = the modulation of dy + dh @ F
@@ -293,16 +331,18 @@ class BackwardWorker {
   Padding padding_;
   Slots slots_;
   Routing routing_;
-  float* dh_;         // [token][context_pitch]
-  float* dpatterns_;  // [pattern_pitch][token_pitch]
-  float* drouting_;   // [K][token_pitch]
-  float* radial_;     // [token]: the part of dc along c, which the normalisation takes out
-  float* block_;      // [token][kBlockPitch]: dm, later dx on its way to another dtype
-  Panels x_band_;     // [slot][band]
-  Panels z_;          // [own token][band]
-  Panels dz_;         // [slot][band]
-  Panels dx_;         // [own token][band]: what the convolutions add to dx
-  float* weights_;    // [d_c][kBlockPitch]: in a sliced call, a block of W or of its gradient
+  float* dh_;               // [token][context_pitch]
+  float* dh_column_pairs_;  // [token][pair_pitch]
+  float* dh_row_pairs_;     // [pair of own tokens][context_pitch]
+  float* dpatterns_;        // [pattern_pitch][token_pitch]
+  float* drouting_;         // [K][token_pitch]
+  float* radial_;           // [token]: the part of dc along c, which the normalisation takes out
+  float* block_;            // [token][kBlockPitch]: dm, later dx on its way to another dtype
+  Panels x_band_;           // [slot][band]
+  Panels z_;                // [own token][band]
+  Panels dz_;               // [slot][band]
+  Panels dx_;               // [own token][band]: what the convolutions add to dx
+  float* weights_;          // [d_c][kBlockPitch]: in a sliced call, a block of W or of its gradient
 };
 
 struct BackwardSpace {

@@ -21,6 +21,7 @@ class ForwardWorker {
         x_band_(take_band(arena, plan.folds() ? 0 : plan.max_slots(), plan.band_width())),
         block_(arena.take(plan.tile_tokens * kBlockPitch)),
         slopes_(plan.top_k ? arena.take(routing_.context_size(plan)) : nullptr),
+        slice_z_(arena.take(plan.sliced ? plan.tokens() * kSlicePitch : 0)),
         partial_h_(arena.take(plan.sliced ? plan.tokens() * plan.context_pitch() : 0)) {}
 
   void run(const Forward& call, const Weights& w, int part) {
@@ -30,7 +31,8 @@ class ForwardWorker {
       const Span y = token_span(plan_, call.y, tile.own), preact = preact_span(plan_, call.preact, tile.own);
       map_pages(y);
       map_pages(preact);
-      const Index steps = prefetch_steps(tile.own.size(), plan_.context, plan_.products() * plan_.channels);
+      const Index steps =
+          prefetch_steps(tile.own.size(), plan_.context, plan_.products() * plan_.depth(plan_.channels));
       project(tile, w, {{y, preact, input_span(plan_, call.x, tokens_after(plan_, tile, part))}, steps});
       finish(call, tile, w, part);
     });
@@ -41,13 +43,18 @@ class ForwardWorker {
     x_.open(call.x, {call.mask});
     stage(tile, true, part);
     zero(partial_h_, plan_.tokens() * routing_.context_pitch);
-    const Range blocks = plan_.blocks_of(part);
     for (int i = 0; i < plan_.branches; ++i) {
-      for (Index b = blocks.begin; b < blocks.end; ++b) {
-        gather(tile, plan_.block(b));
-        add_dots(plan_.tokens(), convolved(tile, w, i, plan_.block(b)), kBlockPitch,
-                 projection_view(plan_, call.params.proj_weight, i, b), partial_h_, routing_.context_pitch);
-      }
+      const View projection = projection_view(plan_, call.params.proj_weight, i);
+      for_each_piece(plan_.channels_of(part), kSliceDepth, [&](Range channels) {
+        for_each_piece(channels, kBlock, [&](Range block) {
+          gather(tile, block);
+          form_z(tile, w, i, block,
+                 Panels::row_major(slice_z_ + (block.begin - channels.begin), kSlicePitch));
+        });
+        add_dots(plan_.tokens(), slice_z_, kSlicePitch,
+                 projection.some_columns(channels.begin, channels.size()), partial_h_,
+                 routing_.context_pitch);
+      });
     }
   }
 
@@ -83,16 +90,15 @@ class ForwardWorker {
     if (x_.is_in_place()) x_.gather(tile.slots(), band, x_band_);
   }
 
-  const float* convolved(const Tile& tile, const Weights& w, int i, Range band) const {
+  void form_z(const Tile& tile, const Weights& w, int i, Range band, Panels z) const {
     const Targets targets{slots_.from(tile.first_own_row()), tile.own.size(), band.size()};
     const Filter filter = w.filter(plan_, i, band.begin);
-    const Panels bias = w.bias(i, band.begin), z = Panels::row_major(block_, kBlockPitch);
+    const Panels bias = w.bias(i, band.begin);
     if (x_.is_in_place()) {
       convolve(targets, filter, x_band_, bias, z);
     } else {
       convolve<kBlockPitch>(targets, filter, x_.copies(band.begin), bias, z);
     }
-    return block_;
   }
 
   void project(const Tile& tile, const Weights& w, Prefetcher ahead) const {
@@ -106,8 +112,15 @@ class ForwardWorker {
       }
       gather(tile, band);
       for (int i = 0; i < plan_.branches; ++i) {
-        multiply_add(tokens, context, band.size(), BlockRows{convolved(tile, w, i, band)},
-                     w.projection[i].from(band.begin, 0), h, ahead);
+        form_z(tile, w, i, band, Panels::row_major(block_, kBlockPitch));
+        const BlockRows z{block_};
+        const Panels projection = w.projection[i].from(plan_.depth(band.begin), 0);
+        if (plan_.is_paired()) {
+          pair_columns(tokens, band.size(), block_, kBlockPitch, block_, kBlockPitch);
+          gemm_of_pairs(tokens, context, band.size(), z, projection, adding_to(h), ahead);
+        } else {
+          multiply_add(tokens, context, band.size(), z, projection, h, ahead);
+        }
       }
     });
   }
@@ -149,6 +162,7 @@ class ForwardWorker {
   Panels x_band_;     // [slot][band]
   float* block_;      // [token][kBlockPitch]: one branch's z, later y on its way to another dtype
   float* slopes_;     // only under top_k: see Routing::route
+  float* slice_z_;    // [token][kSlicePitch]: one branch's z in a sliced call
   float* partial_h_;  // [token][context_pitch]: what this part's channels add to h
 };
 

@@ -197,16 +197,22 @@ class Padding {
   Index count_ = 0;
 };
 
-// Where a block of y or dx is stored: in the tensor if its rows are plain, else in a buffer until `flush`.
+// Where a block of y, dx or dW is stored: in the tensor if its rows are whole vectors of fp32, else in a
+// buffer until `flush`.
 class Output {
  public:
+  Output(const View& view, float* buffer) : view_(view), buffer_(buffer) {
+    if (view.array.data && view.array.dtype == DType::f32 && view.columns % kLanes == 0) buffer_ = nullptr;
+  }
+
+  // A tile's part of y or dx.
   Output(const Plan& plan, const Tile& tile, Index b, void* tensor, float* buffer)
-      : view_{{tensor, plan.dtype},
-              tile.own.begin * plan.channels + b * kBlock,
-              tile.own.size(),
-              plan.block_width(b),
-              plan.channels},
-        buffer_(tensor && has_plain_rows(plan) ? nullptr : buffer) {}
+      : Output({{tensor, plan.dtype},
+                tile.own.begin * plan.channels + b * kBlock,
+                tile.own.size(),
+                plan.block_width(b),
+                plan.channels},
+               buffer) {}
 
   // From a channel of the block on.
   Panels from(Index channel) const {

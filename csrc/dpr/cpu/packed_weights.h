@@ -1,4 +1,5 @@
-// The parameters in fp32, laid out for the products. Packed on every call, so never stale.
+// The parameters, laid out for the products. Packed on every call, so never stale. All are in fp32, except
+// that a paired call holds the projection as bf16 pairs.
 #pragma once
 
 #include "cpu/convert.h"
@@ -22,6 +23,19 @@ DPR_INLINE void for_each_panel(const View& view, Panels panels, int part, int pa
 inline void pack(const View& from, Panels to, int part = 0, int parts = 1) {
   for_each_panel(from, to, part, parts,
                  [&](const View& view, float* strip) { read(view, strip, to.row_step); });
+}
+
+// As `pack`, with neighbouring rows as bf16 pairs. A few rows at a time pass through L1 in fp32.
+inline void pack_pairs(const View& from, Panels to, int part, int parts) {
+  constexpr Index kRows = 32;
+  alignas(64) float unpaired[kRows * kPanel];
+  for_each_panel(from, to, part, parts, [&](const View& view, float* strip) {
+    for_each_piece({0, view.rows}, kRows, [&](Range rows) {
+      read(view.some_rows(rows.begin, rows.size()), unpaired, kPanel);
+      pair_rows(rows.size(), view.columns, Panels::row_major(unpaired, kPanel),
+                Panels::row_major(strip, to.row_step).from(rows.begin / 2, 0));
+    });
+  });
 }
 
 DPR_INLINE View transposed(const View& v) {
@@ -76,8 +90,8 @@ struct Weights {
   Weights(const Plan& plan, Arena& arena)
       : channel_pitch(pitch_for(plan.channels)), context_pitch(plan.context_pitch()) {
     auto take_projection = [&] {
-      return plan.is_forward() ? take_panels(arena, plan.channels, plan.context)
-                               : take_panels(arena, plan.context, plan.channels);
+      return plan.is_forward() ? take_panels(arena, plan.depth(plan.channels), plan.context)
+                               : take_panels(arena, plan.depth(plan.context), plan.channels);
     };
     for (int i = 0; i < plan.branches; ++i) {
       taps[i] = arena.take(plan.branch[i].taps * channel_pitch);
@@ -109,7 +123,8 @@ struct Weights {
     part %= parts;
     for (int i = 0; !plan.sliced && i < plan.branches; ++i) {
       const View view = projection_view(plan, params.proj_weight, i);
-      pack(plan.is_forward() ? transposed(view) : view, projection[i], (part + i) % parts, parts);
+      const auto pack_operands = plan.is_paired() ? pack_pairs : pack;
+      pack_operands(plan.is_forward() ? transposed(view) : view, projection[i], (part + i) % parts, parts);
     }
     if (part == 0) fill_convolutions(plan, params);
     if (part == parts - 1) fill_routing(plan, params);

@@ -5,7 +5,7 @@
 // of channels, and reads its slice of the projection where it lies.
 #pragma once
 
-#include "cpu/gemm.h"
+#include "cpu/bf16_pairs.h"
 #include "cpu/parallel.h"
 #include "dpr/cpu/sequences.h"
 
@@ -29,9 +29,15 @@ constexpr Index kTokensPerPart = 1 << 16;
 constexpr Index kPrivateWeights = 1 << 16;
 // Up to this many tokens, a larger projection is sliced. Packing costs the backward pass more, as it brings
 // with it a copy of the gradient for each part.
-constexpr Index kSlicedForward = 48, kSlicedBackward = 384;
+constexpr Index kSlicedForward = 96, kSlicedBackward = 384;
+// A sliced forward pass has no bf16 products, so with those packing pays sooner.
+constexpr Index kSlicedForwardOverPairs = 64;
+// Channels in its dot products: enough to pay for adding up the lanes, while z stays in L2.
+constexpr Index kSliceDepth = 512, kSlicePitch = pitch_for(kSliceDepth);
 // Packed sequences may be of any length, so a tile ends early once its gaps take this many slots.
 constexpr Index kGapSlots = 2048;
+// Under this d_c, the projection is too small a share of the work to be worth rounding its operands.
+constexpr Index kPairedContext = 64;
 
 enum class Pass { forward, backward };
 
@@ -61,17 +67,23 @@ struct Plan : Shape {
     }
     halo = min_of(reach, length - 1);
     parts = parts_by_tokens(threads);
-    const bool few_tokens = tokens() <= (is_forward() ? kSlicedForward : kSlicedBackward);
+    const bool wants_pairs = bf16_products && can_multiply_pairs() && context >= kPairedContext;
+    const bool few_tokens = tokens() <= most_sliced(wants_pairs);
     const bool fits_one_tile = few_tokens && min_of(boundaries - 1, tokens()) <= most_packed();
     sliced = shares_weights() && fits_one_tile && blocks() >= parts;  // unless that would idle more threads
     if (sliced) parts = int(min_of<Index>(threads, blocks()));
+    // Folding two or more branches saves at least as much as pairs do.
+    paired_ = wants_pairs && !(sliced && is_forward()) && !(can_fold() && branches > 1);
     tile_tokens = sliced ? tokens() : even_tile();
   }
 
   bool is_forward() const { return pass == Pass::forward; }
   bool shares_weights() const { return Index{branches} * channels * context > kPrivateWeights; }
   int sharers() const { return shares_weights() ? parts : 1; }  // of one copy of the weights
-  bool folds() const { return reach == 0 && !sliced; }          // see folding.h
+  bool folds() const { return can_fold() && !is_paired(); }     // see folding.h
+  // Whether the products that give h, dz and dW take bf16 operands: see bf16_pairs.h.
+  bool is_paired() const { return kHasPairs && paired_; }
+  Index depth(Index terms) const { return is_paired() ? pairs_in(terms) : terms; }  // of such a product
   Range tokens_of(int part) const { return sliced ? Range{0, tokens()} : share(tokens(), part, parts); }
   Range blocks_of(int part) const { return sliced ? share(blocks(), part, parts) : Range{0, blocks()}; }
   // Backward reads dh by columns, and rows a multiple of 1 KB apart would share a few cache sets.
@@ -82,6 +94,10 @@ struct Plan : Shape {
   Index blocks() const { return ceil_div<Index>(channels, kBlock); }
   Index block_width(Index block) const { return min_of(kBlock, channels - block * kBlock); }
   Range block(Index b) const { return {b * kBlock, b * kBlock + block_width(b)}; }
+  Range channels_of(int part) const {
+    const Range mine = blocks_of(part);
+    return {mine.begin * kBlock, block(mine.end - 1).end};
+  }
   Index band() const {
     if (is_forward()) return shares_weights() || folds() ? kBlock : kForwardBand;
     if (sliced || context > kGradientRows) return kBlock;
@@ -99,6 +115,15 @@ struct Plan : Shape {
   Index max_slots() const { return max_seen() + (tile_sequences() + 1) * reach; }
 
  private:
+  bool paired_;
+
+  bool can_fold() const { return reach == 0 && !sliced; }
+
+  Index most_sliced(bool wants_pairs) const {
+    if (!is_forward()) return kSlicedBackward;
+    return wants_pairs ? kSlicedForwardOverPairs : kSlicedForward;
+  }
+
   Index most_packed() const { return ceil_div(kGapSlots, max_of<Index>(reach, 1)); }
 
   int parts_by_tokens(int threads) const {
