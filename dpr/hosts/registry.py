@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from dpr.hosts.scales import Deviation, Reported, RevIN, Scale
+from dpr.hosts.scales import Deviation, OwnScaler, Reported, RevIN, Scale
 
 
 class Host(NamedTuple):
@@ -28,6 +28,11 @@ TSLIB = "Time-Series-Library"
 STEP_HEAD = "parameter_projection"  # what follows an autoregressive host's decoder
 STEPS, POINT = (3, 7), (1,)  # the paper's kernel sizes for tokens that are steps, and for the rest
 _STD, _OWN_STD = Deviation(1e-5), Deviation(1e-6)
+
+
+def _ttm_width(ttm: Any) -> int:
+    return ttm.config.decoder_d_model if ttm.use_decoder else ttm.config.d_model
+
 
 # fmt: off
 HOSTS = (
@@ -87,8 +92,11 @@ HOSTS = (
     Host("transformers", "PatchTSTForPrediction", "head", "B C L d", POINT, Reported(), "config.d_model",
          forecast="prediction_outputs"),
 
-    Host("tsfm_public", "TinyTimeMixerForPrediction", "head", "B C L d", STEPS, Reported(),
-         lambda ttm: ttm.config.decoder_d_model if ttm.use_decoder else ttm.config.d_model,
+    Host("tsfm_public", "TinyTimeMixerForPrediction", "head", "B C L d", STEPS, Reported(), _ttm_width,
+         forecast="prediction_outputs"),
+    # Its forecasters of the trend and of the residual may differ in width, so they cannot share a layer.
+    Host("tsfm_public", "TinyTimeMixerForDecomposedPrediction", "*_forecaster.head", "B C L d", STEPS,
+         OwnScaler(), lambda ttm: _ttm_width(ttm.residual_forecaster), last_only=True,
          forecast="prediction_outputs"),
 )
 # fmt: on

@@ -26,6 +26,17 @@ class Deviation(NamedTuple):
         return ((window - window.mean(1, keepdim=True)).square().mean(1) + self.eps).sqrt()
 
 
+class ObservedDeviation(Deviation):
+    """The deviation of the values that are there, for a model that may take NaN for a missing input."""
+
+    def __call__(self, model: nn.Module, window: Tensor, output: Any) -> Tensor:
+        window = window.to(torch.promote_types(window.dtype, torch.float32))
+        observed = ~window.isnan()
+        count = observed.sum(1, keepdim=True).clamp(min=1)
+        centred = (window - window.where(observed, 0).sum(1, keepdim=True) / count).where(observed, 0)
+        return (centred.square().sum(1) / count[:, 0] + self.eps).sqrt()
+
+
 class RevIN(NamedTuple):
     """The deviation over the learned weight, as the module at `path` has them, if there is one."""
 
@@ -51,4 +62,12 @@ class Reported(NamedTuple):
         return output[self.key][:, 0]
 
 
-Scale = Deviation | RevIN | Reported
+class OwnScaler:
+    """What the model's scaler gives for the window, where the output does not report it."""
+
+    def __call__(self, model: Any, window: Tensor, output: Any, mask: Tensor | None = None) -> Tensor:
+        _, _, scale = model.scaler(window, torch.ones_like(window) if mask is None else mask)
+        return scale[:, 0, model.prediction_channel_indices or slice(None)]
+
+
+Scale = Deviation | RevIN | Reported | OwnScaler

@@ -4,7 +4,7 @@ Each call runs a shallow copy of the modules between the model and its heads. So
 changed, threads share nothing, and `torch.compile` has no hook to miss.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,18 +16,33 @@ from dpr.hosts import model_output
 from dpr.hosts.heads import Heads, find_heads
 from dpr.hosts.layout import Layout
 from dpr.hosts.mixins import Mixin, blank, subclass
-from dpr.hosts.module_paths import attribute_at, first_parameter, join, unwrap, wrapped_name
+from dpr.hosts.module_paths import first_parameter, join, unwrap, wrapped_name
+from dpr.hosts.point_forecasts import check_point_forecast
 from dpr.hosts.registry import TSLIB
-from dpr.hosts.scales import Deviation, Scale
+from dpr.hosts.scales import ObservedDeviation, Scale
 
 _WINDOW_KEY = "insample_y"  # in neuralforecast's dictionary of inputs
 
 
 class Reading(NamedTuple):
-    forecast: Tensor  # [B, H, C]
+    forecast: Tensor  # [B, H, C]: the median, if there are quantiles
     features: Tensor  # [B, C, F]: what each channel's forecast was made from
     scale: Tensor | None  # [B, C]: what undoes the window normalisation, if the model has one
     with_forecast: Callable[[Tensor], Any]  # the model's own output, holding this forecast instead
+    conditions: Tensor | None = None  # see `conditions_of`; None if the model takes only one kind of input
+    quantiles: Tensor | None = None  # [B, Q, H, C]: `with_forecast` moves them all with the forecast
+    levels: Sequence[float] = ()  # [Q]
+
+
+def conditions_of(context: Tensor, group: Tensor | None = None, covariates: Tensor | None = None) -> Tensor:
+    """[B, C, 3]: what a forecast was made from. An axis has size 1 where its values would all be the same.
+
+    The three counts are the steps of context, the rows that the model read together, and how many of those
+    have a known future. By default a row is read alone.
+    """
+    group = torch.ones_like(context) if group is None else group
+    covariates = torch.zeros_like(context) if covariates is None else covariates
+    return torch.stack([context, group, covariates], -1)
 
 
 class Tap:
@@ -44,6 +59,11 @@ class Tap:
             it. A known host has its own rule. Any other model is measured, at the first `read`.
     """
 
+    univariate = (
+        False  # whether the model takes rows [B, L], and has one horizon that targets may fall short of
+    )
+    _fixed_lookback = False
+
     def __init__(
         self,
         model: nn.Module,
@@ -53,20 +73,22 @@ class Tap:
     ) -> None:
         site = find_heads(model, head, layout)
         host, (top, inner) = site.host, unwrap(model)
-        if host and (host.autoregressive or _predicts_distribution(model.get_submodule(site.root))):
-            raise ValueError(f"this {host.name} predicts a distribution, but PCR corrects a point forecast")
+        check_point_forecast(model)
         self._layout = Layout(site.layout or "B C ... d")
         if site.heads and "B" not in self._layout.axes:
             raise ValueError(f"layout is {layout!r}, but should say where B is, and C if the head has one")
         self._heads = tuple(_unwrapped_path(model, join(site.root, path)) for path in site.heads)
         self._window_name = first_parameter(inner)
-        self._key = host.forecast if host else "prediction"
         self._extra_tokens = bool(host and host.extra_tokens)
         self._last_channels = bool(host and host.library == TSLIB)  # many channels in, the last ones out
         # A module of the user's around a known host may normalise on its own account.
-        known = host is not None and site.root == top and normalises is None
-        self._scale: Scale | None = host.scale if host and known else Deviation(1e-5)
-        self.normalises = self._scale is not None if known else normalises
+        outermost = host if site.root == top else None
+        self._key = host.forecast if host else "prediction"
+        self._fixed_lookback = bool(outermost and outermost.library == "dpr")
+        self._scale: Scale | None = ObservedDeviation(1e-5)
+        self.normalises = normalises
+        if outermost and normalises is None:
+            self._scale, self.normalises = outermost.scale, outermost.scale is not None
         for path in site.heads:
             subclass(_Watched, type(model.get_submodule(join(site.root, path))))  # Dynamo cannot make one
 
@@ -96,7 +118,16 @@ class Tap:
         else:
             series = torch.cat([window, forecast], 1) if entered else window
             features = series.mT if scale is None else (series - window.mean(1, True)).mT / scale[..., None]
-        return Reading(forecast, features, scale, partial(model_output.with_tensor, output, self._key))
+            features = features.where(~features.isnan(), 0)  # the model may take gaps in its window
+        conditions = None
+        if not self._fixed_lookback and window.dim() == 3:
+            conditions = conditions_of(torch.full((1, 1), window.shape[1], device=forecast.device))
+        with_forecast = partial(model_output.with_tensor, output, self._key)
+        return Reading(forecast, features, scale, with_forecast, conditions)
+
+    def paths(self, model: nn.Module) -> int:
+        """The rows that the model's pipeline makes of each series, to forecast past the model's horizon."""
+        return 1
 
     def _window(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         first = args[0] if args else kwargs.get(self._window_name)
@@ -170,11 +201,6 @@ class _Watched(Mixin):
         head: Any = super()
         self._seen.append(args[0] if args else kwargs[first_parameter(head)])
         return head.forward(*args, **kwargs)
-
-
-def _predicts_distribution(host: nn.Module) -> bool:
-    several_outputs = (attribute_at(host, "loss.outputsize_multiplier") or 1) > 1
-    return several_outputs or attribute_at(host, "distribution_output") is not None
 
 
 def _unwrapped_path(module: nn.Module, path: str) -> str:

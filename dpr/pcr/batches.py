@@ -1,18 +1,19 @@
 """A user's batches, and what a backbone makes of them."""
 
+import bisect
 import heapq
+import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dpr.hosts.tap import Tap
-from dpr.pcr.series import check_rows, positions_of, series_names
-from dpr.pcr.taps import ChronosTap, QuantileReading
+from dpr.hosts.tap import Reading, Tap
+from dpr.pcr.series import channel_names, check_rows, positions_of, series_names
 
 Batches = Iterable[Any] | Callable[[], Iterable[Any]]
 
@@ -24,7 +25,7 @@ class NotFiniteError(ValueError):
 class Batch(NamedTuple):
     inputs: Any
     targets: Tensor
-    series: list[str] | None  # of each row, for a univariate backbone
+    series: Tensor | None  # [B]: each row's channel, for a univariate backbone
 
 
 class Quantiles(NamedTuple):
@@ -43,12 +44,17 @@ class Rows(NamedTuple):
     residual: Tensor  # [B, C, H]: targets - forecast, and 0 where a target is missing
     observed: Tensor | None  # [B, C, H], or None if no target is missing
     quantiles: Quantiles | None = None
+    conditions: Tensor | None = None  # [B, C, 3], as in a `Reading`
     series: Tensor | None = None  # [C]: each named row's channel
     num_series: int = 0
 
     @property
     def channels(self) -> int:
         return self.num_series or self.residual.shape[1]
+
+    def of_rows(self, values: Tensor) -> Tensor:
+        """[channels] -> [B, C]: the value of each row's channel."""
+        return (values if self.series is None else values[self.series]).expand(self.residual.shape[:2])
 
     def by_channel(self, values: Tensor) -> Tensor:
         """[C, ...] -> [channels, ...], summed over the rows of each series."""
@@ -59,9 +65,16 @@ class Rows(NamedTuple):
     def changed(self, change: Callable[[Tensor], Tensor], series: Tensor | None) -> "Rows":
         """With `change` made to each tensor [B, C, ...]."""
         features, residual = change(self.features), change(self.residual)
-        scale, observed = (None if each is None else change(each) for each in (self.scale, self.observed))
+        scale, observed, conditions = (
+            None if each is None else change(each) for each in (self.scale, self.observed, self.conditions)
+        )
         quantiles = self.quantiles and self.quantiles._replace(errors=change(self.quantiles.errors))
-        return Rows(features, scale, residual, observed, quantiles, series, self.num_series)
+        return Rows(features, scale, residual, observed, quantiles, conditions, series, self.num_series)
+
+    def times(self, factors: Tensor) -> "Rows":
+        """With each row's error, and any correction of it, multiplied by its factor [B, C]."""
+        scale = factors if self.scale is None else self.scale * factors
+        return self._replace(scale=scale, residual=self.residual * factors[..., None])
 
     def masked(self, values: Tensor) -> Tensor:
         return values if self.observed is None else values * self.observed
@@ -77,7 +90,7 @@ class Rows(NamedTuple):
         return self.observed.any(-1).to(self.residual.dtype)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Source:
     """Batches of (inputs, targets) that can be gone through again and again, as a backbone's `Rows`."""
 
@@ -86,71 +99,61 @@ class Source:
     backbone: nn.Module
     tap: Tap
     device: torch.device
-    channels: int | None  # if not given, the first batch's
-    names: tuple[str, ...] | None  # of the channels
-    by_row: bool | None = None  # whether the batches name their series; if not given, as the first does
+    channels: tuple[str, ...]
+    named_rows: bool  # whether the batches say which channel each row is
 
-    def __post_init__(self) -> None:
-        if isinstance(self.batches, Iterator):
-            raise TypeError(
-                f"{self.name} is an iterator, which is empty after one pass; give a list, a DataLoader, "
-                "or a function that starts again, such as `lambda: windows.batches(64)`"
-            )
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        batches: Batches,
+        backbone: nn.Module,
+        tap: Tap,
+        device: torch.device,
+        channels: tuple[str, ...] | None,
+    ) -> Self:
+        """Find out from the batches whether they name their rows, and the channels if none are given."""
+        _, targets, *series = next(_checked(name, batches))
+        if channels is None and series:
+            names = (series_names(each) for batch in _checked(name, batches) for each in batch[2:])
+            channels = tuple(dict.fromkeys(itertools.chain.from_iterable(names)))
+        channels = channels or channel_names(range(targets.shape[2] if targets.dim() == 3 else 1))
+        return cls(name, batches, backbone, tap, device, channels, bool(series))
 
     def __iter__(self) -> Iterator[Rows]:
         return map(self.read, self.unread())
 
-    def find_series(self) -> None:
-        """Learn the channels' names from the batches, if they name their series."""
-        if self.names is None and next(self.unread()).series:
-            self.names = tuple(dict.fromkeys(name for batch in self.unread() for name in batch.series or ()))
-            self.channels = len(self.names)
+    def parts(self, *borders: float) -> Iterator[tuple[int, Rows]]:
+        """Cut each channel's windows at these shares of their number, and yield the rows with their part's.
 
-    def halves(self) -> Iterator[tuple[int, Rows]]:
-        """Yield the batches in parts: 0 with the first half of each channel's windows, 1 with the rest."""
-        totals: Counter[str] = Counter()
+        With borders 0, 0.5 and 1, the earlier half comes with 0 and the later half with 1.
+        """
+        totals = Counter(channel for batch in self.unread() for channel in _channels_of(batch))
+        seen: Counter[int] = Counter()
         for batch in self.unread():
-            totals.update(batch.series or {"": len(batch.targets)})
-        seen: Counter[str] = Counter()
-        for batch in self.unread():
-            rows, later = self.read(batch), []
-            for name in batch.series or [""] * len(batch.targets):
-                seen[name] += 1
-                later.append(int(2 * seen[name] > totals[name]))
-            for half in sorted(set(later)):
-                kept = torch.tensor(later, device=self.device) == half
-                yield half, rows if kept.all() else _part(rows, kept)
+            numbers = []
+            for channel in _channels_of(batch):
+                seen[channel] += 1
+                numbers.append(bisect.bisect_left(borders, seen[channel] / totals[channel]) - 1)
+            if wanted := sorted(set(numbers).intersection(range(len(borders) - 1))):
+                rows = self.read(batch)
+                for number in wanted:
+                    kept = torch.tensor(numbers, device=self.device) == number
+                    yield number, rows if kept.all() else _part(rows, kept)
 
     def sample(self, count: int) -> list[Batch]:
         """`count` batches drawn at random, or all if there are fewer. The backbone does not run."""
         return heapq.nsmallest(count, self.unread(), key=lambda _: torch.rand(()).item())
 
     def unread(self) -> Iterator[Batch]:
-        empty = True
-        for batch in self.batches() if callable(self.batches) else self.batches:
-            if not (
-                isinstance(batch, tuple | list) and len(batch) in (2, 3) and isinstance(batch[1], Tensor)
-            ):
-                raise TypeError(
-                    f"each {self.name} batch should be (inputs, targets), with targets a tensor, or for a "
-                    "univariate backbone (inputs, targets, series)"
-                )
-            if self.by_row not in (None, len(batch) == 3):
+        for inputs, targets, *series in _checked(self.name, self.batches):
+            if bool(series) != self.named_rows:
                 raise ValueError(
                     f"either every batch or none should name its series, but a {self.name} one differs"
                 )
-            self.by_row, series = len(batch) == 3, None
-            if self.by_row:
-                series = series_names(batch[2])
-                check_rows(len(series), len(batch[1]), 1)
-                series = series * len(batch[1]) if len(series) == 1 else series
-            if batch[1].numel():
-                empty = False
-                yield Batch(batch[0], batch[1], series)
-        if empty:
-            raise ValueError(f"{self.name} gave no windows; it should give them again on every pass")
+            yield Batch(inputs, targets, self._positions(series[0], len(targets)) if series else None)
 
-    def run(self, inputs: Any) -> Any:
+    def run(self, inputs: Any) -> Reading:
         inputs = map_tensors(inputs, lambda tensor: tensor.to(self.device))
         if isinstance(inputs, Mapping):
             return self.tap.read(self.backbone, **inputs)
@@ -158,11 +161,22 @@ class Source:
 
     def read(self, batch: Batch) -> Rows:
         reading = self.run(batch.inputs)
-        targets = self._targets(batch.targets.to(self.device), reading.forecast)
+        rows = self._rows(reading, self._targets(batch.targets.to(self.device), reading.forecast))
+        if batch.series is not None:
+            check_rows(len(batch.series), len(batch.targets), rows.channels)
+            rows = rows._replace(num_series=len(self.channels))
+            return rows.changed(lambda tensor: tensor.transpose(0, 1), batch.series.to(self.device))
+        if rows.channels != len(self.channels):
+            problem = f"a {self.name} batch has {rows.channels} channels, not {len(self.channels)}"
+            advice = "; give (inputs, targets, series) to say which series each row is"
+            raise ValueError(problem + advice if rows.channels == 1 else problem)
+        return rows
+
+    def _rows(self, reading: Reading, targets: Tensor) -> Rows:
         dtype = torch.promote_types(reading.features.dtype, torch.float32)
         # The first operand sets the result's layout, so this is the only transposing pass.
         residual = (-reading.forecast.mT.to(dtype)).contiguous().add_(targets.mT)
-        observed = None
+        observed = scale = quantiles = conditions = None
         if not residual.sum().isfinite():
             observed = ~targets.mT.isnan().contiguous()
             residual = residual.where(observed, 0)
@@ -171,37 +185,29 @@ class Source:
                     f"a {self.name} batch has an infinite target, or a forecast that is not finite; "
                     "if the backbone does not take NaN, fill the gaps in the inputs"
                 )
-        scale = None if reading.scale is None else reading.scale.to(dtype)
-        quantiles = None
-        if isinstance(reading, QuantileReading):
+        if reading.scale is not None:
+            scale = reading.scale.to(dtype)
+        if reading.quantiles is not None:
             errors = (targets[:, None] - reading.quantiles.to(dtype)).permute(0, 3, 1, 2).to(dtype)
             errors = errors if observed is None else errors.where(observed[:, :, None], 0)
             quantiles = Quantiles(errors, errors.new_tensor(reading.levels))
-        rows = Rows(reading.features.to(dtype), scale, residual, observed, quantiles)
+        if reading.conditions is not None:
+            conditions = reading.conditions.expand(*residual.shape[:2], -1)
+        return Rows(reading.features.to(dtype), scale, residual, observed, quantiles, conditions)
 
-        if batch.series is not None:
-            assert self.names is not None
-            check_rows(len(batch.series), len(targets), targets.shape[2])
-            if unknown := set(batch.series).difference(self.names):
-                raise ValueError(
-                    f"a {self.name} batch has series {min(unknown)!r}, which is not a channel of the fit"
-                )
-            series = positions_of(batch.series, self.names, self.device)
-            return rows._replace(num_series=len(self.names)).changed(lambda t: t.transpose(0, 1), series)
-        self.channels = self.channels or rows.channels
-        if rows.channels != self.channels:
-            advice = (
-                "; give (inputs, targets, series) to say which series each row is"
-                if rows.channels == 1
-                else ""
+    def _positions(self, series: Any, rows: int) -> Tensor:
+        positions, unknown = positions_of(series_names(series), self.channels)
+        check_rows(len(positions), rows, 1)
+        if unknown:
+            raise ValueError(
+                f"a {self.name} batch has series {unknown[0]!r}, which is not a channel of the fit"
             )
-            raise ValueError(f"a {self.name} batch has {rows.channels} channels, not {self.channels}{advice}")
-        return rows
+        return positions.expand(rows)
 
     def _targets(self, given: Tensor, forecast: Tensor) -> Tensor:
-        """[B, H, C]. One channel needs no axis, and Chronos, whose horizon is fixed, takes a shorter one."""
+        """[B, H, C]. One channel needs no axis, and a univariate model takes a shorter horizon."""
         targets = given[..., None] if given.dim() == 2 else given
-        if isinstance(self.tap, ChronosTap) and targets.dim() == 3 and targets.shape[1] < forecast.shape[1]:
+        if self.tap.univariate and targets.dim() == 3 and targets.shape[1] < forecast.shape[1]:
             targets = F.pad(targets.float(), (0, 0, 0, forecast.shape[1] - targets.shape[1]), value=torch.nan)
         if targets.shape != forecast.shape:
             raise ValueError(
@@ -209,6 +215,32 @@ class Source:
                 f"but the backbone's forecast has shape [B, H, C] = {list(forecast.shape)}"
             )
         return targets
+
+
+def _checked(name: str, batches: Batches) -> Iterator[Sequence[Any]]:
+    """One pass over the batches that have any window, as they were given."""
+    if isinstance(batches, Iterator):
+        raise TypeError(
+            f"{name} is an iterator, which is empty after one pass; give a list, a DataLoader, "
+            "or a function that starts again, such as `lambda: windows.batches(64)`"
+        )
+    empty = True
+    for batch in batches() if callable(batches) else batches:
+        if not (isinstance(batch, tuple | list) and len(batch) in (2, 3) and isinstance(batch[1], Tensor)):
+            raise TypeError(
+                f"each {name} batch should be (inputs, targets), with targets a tensor, or for a "
+                "univariate backbone (inputs, targets, series)"
+            )
+        if batch[1].numel():
+            empty = False
+            yield batch
+    if empty:
+        raise ValueError(f"{name} gave no windows; it should give them again on every pass")
+
+
+def _channels_of(batch: Batch) -> list[int]:
+    """One for each row. Whole windows hold every channel, so they all count as the first one's."""
+    return [0] * len(batch.targets) if batch.series is None else batch.series.tolist()
 
 
 def _part(rows: Rows, kept: Tensor) -> Rows:

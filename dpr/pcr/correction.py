@@ -1,13 +1,19 @@
 """The tensors that PCR adds to a backbone, and the correction that they make."""
 
+import copy
 import math
-from typing import Any
+import statistics
+from collections.abc import Sequence
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dpr.pcr.coverage import empty_ranges, unbounded_ranges
+
 GATE_TENSORS = ("gate_in", "gate_bias", "gate_out", "offsets")
+_BY_CHANNEL = ("alpha", "validated", "weights", "offsets")
 
 
 class Correction(nn.Module):
@@ -16,7 +22,8 @@ class Correction(nn.Module):
     Sizes come from a fit or from a loaded state. A tensor that is not in use is empty.
     """
 
-    alpha: Tensor  # []
+    alpha: Tensor  # [C]: each channel's strength
+    validated: Tensor  # [C, 2, 3]: see `dpr.pcr.coverage`
     down: Tensor  # [E, r, F]
     up: Tensor  # [E, r, H]
     weights: Tensor  # [C, E]; with a gate, only a record of its mean choice
@@ -28,18 +35,39 @@ class Correction(nn.Module):
     def __init__(self, k: int, **tensors: Tensor) -> None:
         super().__init__()
         self.k = k
-        self.register_buffer("alpha", torch.ones(()))
         for name in ("down", "up", "weights", *GATE_TENSORS):
             self.register_buffer(name, tensors.get(name, torch.empty(0)))
+        self.register_buffer("alpha", self.weights.new_ones(len(self.weights)))
+        self.register_buffer("validated", empty_ranges(len(self.weights), self.weights.device))
+
+    @property
+    def mean_alpha(self) -> float:
+        return statistics.fmean(self.alpha.tolist() or [0.0])
+
+    @property
+    def size(self) -> int:
+        """The number of learned values."""
+        return sum(tensor.numel() for tensor in self.buffers() if tensor.is_floating_point())
+
+    def with_channels(self, channels: Sequence[int]) -> Self:
+        """A copy that has only these channels, in this order."""
+        chosen = copy.deepcopy(self)
+        for name in _BY_CHANNEL:
+            if (tensor := self.get_buffer(name)).numel():
+                setattr(chosen, name, tensor[list(channels)])
+        return chosen
+
+    def append(self, other: "Correction") -> None:
+        """Take on the channels of a correction that has the same experts."""
+        for name in _BY_CHANNEL:
+            setattr(self, name, torch.cat([self.get_buffer(name), other.get_buffer(name)]))
 
     def mixture(self, features: Tensor, channels: Tensor | None = None) -> Tensor:
         """The weights for these windows: [C, E], or [B, C, E] with a gate. `channels` numbers named rows."""
         if not self.gate_in.numel():
-            return self.weights if channels is None else self.weights[channels]
+            return of_rows(self.weights, channels)
         hidden = F.linear(features, self.gate_in, self.gate_bias).relu()
-        logits = F.linear(hidden, self.gate_out) + (
-            self.offsets if channels is None else self.offsets[channels]
-        )
+        logits = F.linear(hidden, self.gate_out) + of_rows(self.offsets, channels)
         kept = torch.full_like(logits, -math.inf).scatter(-1, logits.topk(self.k).indices, 0.0)
         mixture = (logits + kept).softmax(-1)
         if self.k > 1:
@@ -54,13 +82,32 @@ class Correction(nn.Module):
 
     def forward(self, features: Tensor, scale: Tensor | None, channels: Tensor | None = None) -> Tensor:
         # For one window, each call here costs more than its arithmetic, so there are as few as can be.
-        gains = self.alpha * self.mixture(features, channels)
+        gains = of_rows(self.alpha, channels).unsqueeze(-1) * self.mixture(features, channels)
         if scale is not None:
             gains = gains * scale.unsqueeze(-1)
         return (self.codes(features) * gains.unsqueeze(-1)).flatten(-2) @ self.up.flatten(0, 1)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        _upgrade(state_dict, prefix)
         for name, buffer in list(self.named_buffers()):
             if prefix + name in state_dict:
                 setattr(self, name, buffer.new_zeros(state_dict[prefix + name].shape))
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _upgrade(self._buffers, "")
+
+
+def of_rows(values: Tensor, channels: Tensor | None) -> Tensor:
+    """The `values` [C, ...] of these channels; all of them, for rows that are in the channels' order."""
+    return values if channels is None else values[channels]
+
+
+def _upgrade(tensors: dict[str, Any], prefix: str) -> None:
+    """Up to 0.2.0, a saved correction had one strength, and applied to any input."""
+    alpha = tensors.get(f"{prefix}alpha")
+    if alpha is not None and alpha.dim() == 0:
+        channels = len(tensors[f"{prefix}weights"])
+        tensors[f"{prefix}alpha"] = alpha.repeat(channels)
+        tensors[f"{prefix}validated"] = unbounded_ranges(channels, alpha.device)

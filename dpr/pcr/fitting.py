@@ -1,152 +1,211 @@
-"""A whole fit: its rounds, and the choice among them. Also the weights of channels that come later."""
+"""A whole fit: its rounds, and the choice among them. Also the fit of channels that come later."""
 
 import copy
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from dpr.common.deepcopy import copy_module
 from dpr.pcr.alternating import alternate
-from dpr.pcr.batches import NotFiniteError, Source
+from dpr.pcr.batches import NotFiniteError, Rows, Source
 from dpr.pcr.channel_order import depends_on_channel_order
 from dpr.pcr.correction import Correction
 from dpr.pcr.gradient_descent import detached, enable_gradients, offsets_from, train_gate, train_jointly
 from dpr.pcr.moments import collect_moments
 from dpr.pcr.outliers import with_huber_weights
+from dpr.pcr.record import FitRecord, Round
 from dpr.pcr.routing import Bank, random_weights, solve_weights, zero_unobserved
-from dpr.pcr.validation import Scores, held_out_gain, validate
+from dpr.pcr.validation import Judge, Score, Scores, validate
 
 _JOINT_PATIENCE = 3  # epochs
+_SOLVED_SHARE = 2 / 3  # of a new channel's windows; the rest are held out to test its weights
+_LEAST_HELD_OUT = 4  # windows, so that each half has more than one
+LEAST_NEW_WINDOWS = 3 * _LEAST_HELD_OUT
+
+
+class Candidate(NamedTuple):
+    backbone: nn.Module
+    correction: Correction  # with strengths of 1
 
 
 class Fit:
     """Fits a correction to the frozen backbone, and holds the round that is best on validation so far."""
 
-    correction: Correction  # at alpha = 1
-    backbone: nn.Module
-
     def __init__(
-        self, training: Source, validation: Source, bank: Bank, rounds: int, max_features: int | None
+        self,
+        training: Source,
+        validation: Source,
+        bank: Bank,
+        judge: Judge,
+        rounds: int,
+        max_features: int | None,
     ) -> None:
-        self.training, self.validation, self.bank = training, validation, bank
-        self.rounds: list[dict[str, Any]] = []
+        self.training, self.validation, self.bank, self.judge = training, validation, bank, judge
+        self.rounds: list[Round] = []
         self.scores: list[Scores] = []
-        self.kept = 0  # counted from 1
 
-        training.find_series()
         moments = collect_moments(training, max_features)
-        validation.channels, validation.names, validation.by_row = (
-            training.channels,
-            training.names,
-            training.by_row,
-        )
+        self.trained = moments.counts > 0
+        self.units = moments.equalise() if judge.per_series else moments.basis.new_ones(len(self.trained))
         ridges, corrections = zip(*alternate(moments, bank, rounds), strict=True)
-        basis, pooled = moments.basis, moments.pooled()
+        self.basis, pooled = moments.basis, moments.pooled()
         del moments  # validation's are as large
-        self.features = basis.shape
-        scores = validate(validation, corrections, basis)
+        scores = validate(validation, corrections, self.basis)
+        if not scores[0].whole.targets.any():
+            raise ValueError("every validation target is missing")
         if bank.gated:
-            best = min(range(rounds), key=lambda index: scores[index].whole.least_error)
-            ridges = (ridges[best],) * rounds
-            start = corrections[best]
-            corrections = tuple(train_gate(training, basis, pooled, bank, start, ridges[0], rounds))
-            scores = validate(validation, corrections)
+            best = judge.best_round([each.whole for each in scores])
+            start, ridge = corrections[best], ridges[best]
+            corrections = tuple(
+                train_gate(training, self.units, self.basis, pooled, bank, start, ridge, rounds)
+            )
+            ridges, scores = (ridge,) * rounds, validate(validation, corrections)
         for correction, score, ridge in zip(corrections, scores, ridges, strict=True):
-            self._offer(training.backbone, correction, score, ridge, joint=False)
-        self._without_joint = self.correction, self.kept
+            self._offer(Candidate(training.backbone, correction), score, ridge, joint=False)
+        self._without_joint = self.kept, self.kept_round
 
     def continue_jointly(self, epochs: int, learning_rate: float) -> None:
         """Train a copy of the backbone together with the experts. Each epoch is one more round."""
-        backbone, correction = copy_module(self.backbone), copy.deepcopy(self.correction)
+        backbone, correction = copy_module(self.kept.backbone), copy.deepcopy(self.kept.correction)
         training, validation = (
             dataclasses.replace(source, backbone=backbone) for source in (self.training, self.validation)
         )
-        start, ridge = len(self.rounds), self._best["ridge"]
-        correction.up *= self._best["alpha"]
+        start, best = len(self.rounds), self.rounds[self.kept_round]
+        correction.up *= best.alpha
         tensors = [p.requires_grad_() for p in backbone.parameters() if p.is_floating_point()]
         optimiser = torch.optim.Adam(tensors + enable_gradients(correction, self.bank), learning_rate)
-        while len(self.rounds) < min(start + epochs, max(self.kept, start) + _JOINT_PATIENCE):
+        while len(self.rounds) < min(start + epochs, max(self.kept_round + 1, start) + _JOINT_PATIENCE):
             try:
-                train_jointly(training, correction, optimiser)
+                train_jointly(training, self.units, correction, optimiser)
                 if self.bank.routing == "persistent":
-                    correction.weights = solved_weights(training, correction, self.bank, ridge)
+                    correction.weights = solved_weights(
+                        training, correction, self.bank, best.ridge, self.judge
+                    )
                 (score,) = validate(validation, [correction])
             except NotFiniteError as error:  # the same batches were finite for the frozen backbone
                 raise RuntimeError("the joint fit diverged; try a lower learning_rate") from error
-            self._offer(copy_module(backbone), detached(correction), score, ridge, joint=True)
+            self._offer(Candidate(copy_module(backbone), detached(correction)), score, best.ridge, joint=True)
 
-    def finish(self) -> dict[str, Any]:
-        """Give the kept correction its alpha, or 0 if it fails on held-out rows. Return the report."""
-        frozen = self.scores[0].whole
-        frozen_mse, gain = frozen.error / frozen.targets, held_out_gain(self.scores) / frozen.targets
-        if gain < 0 and self._best["joint"]:
-            self.backbone, (self.correction, self.kept) = self.training.backbone, self._without_joint
-            joint_rounds = sum(each["joint"] for each in self.rounds)
-            gain = held_out_gain(self.scores[:-joint_rounds]) / frozen.targets
-        best = self._best if gain >= 0 else self._best | {"alpha": 0.0, "validation_mse": frozen_mse}
-        self.backbone.requires_grad_(False)
-        self.correction.alpha.fill_(best["alpha"])
-        training = dataclasses.replace(self.training, backbone=self.backbone)
+    def finish(self) -> FitRecord:
+        """Give the kept correction its strengths, or zeros if it fails on held-out rows."""
+        judge, frozen = self.judge, self.scores[0].whole
+        held_out = judge.held_out_error(self.scores)
+        if judge.ratio(held_out, frozen.error) > 1 and self.rounds[self.kept_round].joint:
+            self.kept, self.kept_round = self._without_joint
+            held_out = judge.held_out_error(self.scores[: sum(not each.joint for each in self.rounds)])
+        held_out_ratio = judge.ratio(held_out, frozen.error)
+
+        (backbone, correction), score = self.kept, self.scores[self.kept_round].whole
+        strengths = judge.strengths(score) * (held_out_ratio <= 1)
+        correction.alpha = strengths.to(correction.up)
+        training = dataclasses.replace(self.training, backbone=backbone.requires_grad_(False))
         if self.bank.gated:
-            self.correction.weights = _mean_mixture(training, self.correction)
-        return {
-            **best,
-            "frozen_validation_mse": frozen_mse,
-            "held_out_mse": frozen_mse - gain,
-            "best_round": self.kept,
-            "rounds": self.rounds,
-            "head_features": self.features[0],
-            "kept_features": self.features[1],
-            "parameters": sum(t.numel() for t in self.correction.buffers()),
-            "by_position": depends_on_channel_order(training),
-            "by_row": training.by_row,
-        }
+            correction.weights = _mean_mixture(training, correction)
+        error = score.error_at(strengths)
+        return FitRecord(
+            rounds=self.rounds,
+            best_round=self.kept_round + 1,
+            head_features=self.basis.shape[0],
+            kept_features=self.basis.shape[1],
+            by_position=depends_on_channel_order(training),
+            by_row=training.named_rows,
+            frozen_validation_mse=_mse(frozen.error, frozen),
+            validation_mse=_mse(error, frozen),
+            held_out_mse=_mse(held_out, frozen),
+            mse_ratio=judge.ratio(error, frozen.error),
+            held_out_mse_ratio=held_out_ratio,
+            per_series=judge.per_series,
+            series_mse=_series_mse(training.channels, frozen, error),
+        )
 
-    @property
-    def _best(self) -> dict[str, Any]:
-        return self.rounds[self.kept - 1]
+    def untested(self) -> list[str]:
+        """The channels that had training targets, and are left uncorrected for want of validation targets."""
+        missing = self.trained & (self.scores[0].whole.targets == 0) & (self.kept.correction.alpha == 0)
+        return list(itertools.compress(self.training.channels, missing.tolist()))
 
-    def _offer(
-        self, backbone: nn.Module, correction: Correction, scores: Scores, ridge: float, joint: bool
-    ) -> None:
+    def _offer(self, candidate: Candidate, scores: Scores, ridge: float, joint: bool) -> None:
         whole = scores.whole
-        mse = whole.least_error / whole.targets
+        strengths = self.judge.strengths(whole)
         self.scores.append(scores)
-        self.rounds.append({"validation_mse": mse, "alpha": whole.alpha, "ridge": ridge, "joint": joint})
-        if not self.kept or mse < self._best["validation_mse"]:
-            self.backbone, self.correction, self.kept = backbone, correction, len(self.rounds)
+        self.rounds.append(
+            Round(_mse(whole.error_at(strengths), whole), strengths.mean().item(), ridge, joint)
+        )
+        best = self.judge.best_round([each.whole for each in self.scores])
+        if best == len(self.rounds) - 1:
+            self.kept, self.kept_round = candidate, best
 
 
-def solved_weights(source: Source, correction: Correction, bank: Bank, ridge: float) -> Tensor:
+def solved_weights(
+    batches: Iterable[Rows], correction: Correction, bank: Bank, ridge: float, judge: Judge
+) -> Tensor:
     """[C, E]: the best weights for these experts, from one pass and one solve."""
     maps = (correction.down.mT @ correction.up).flatten(1).double()
-    gram = rhs = counts = maps.new_zeros(())
-    for rows in with_huber_weights(source):
+    channels, experts = len(correction.alpha), len(maps)
+    gram, rhs = maps.new_zeros(channels, experts, experts), maps.new_zeros(channels, experts, 1)
+    counts, errors = maps.new_zeros(2, channels)
+    for rows in with_huber_weights(batches):
         codes = correction.codes(rows.scaled(rows.features))
         outputs = torch.einsum("bcer,erh->ebch", codes, correction.up)
         outputs = rows.masked(outputs).permute(2, 0, 1, 3).flatten(2).double()  # [C, E, B * H]
-        gram = gram + rows.by_channel(outputs @ outputs.mT)
-        rhs = rhs + rows.by_channel(outputs @ rows.residual.transpose(0, 1).flatten(1)[..., None].double())
-        counts = counts + rows.by_channel(rows.counts().sum(0))
-    gram = gram + ridge * counts[:, None, None] * (maps @ maps.T)
+        gram += rows.by_channel(outputs @ outputs.mT)
+        rhs += rows.by_channel(outputs @ rows.residual.transpose(0, 1).flatten(1)[..., None].double())
+        counts += rows.by_channel(rows.counts().sum(0))
+        errors += rows.by_channel(rows.residual.double().square().mean(2).sum(0))
+    # The fit's ridge is for each window of a channel that is divided by its typical error.
+    penalties = ridge * (errors if judge.per_series else counts)
+    gram += penalties[:, None, None] * (maps @ maps.T)
     return zero_unobserved(solve_weights(gram, rhs[..., 0], bank.k), counts, bank).to(correction.up)
 
 
-def extend(correction: Correction, bank: Bank, source: Source, new: Sequence[int], ridge: float) -> None:
-    """Append the rows of the channels at positions `new` in `source`'s batches."""
+class Newcomers(NamedTuple):
+    correction: Correction  # of the new channels alone
+    series_mse: dict[str, list[float]]
+    untested: list[str]  # those with too few windows
+
+
+def fit_newcomers(
+    source: Source, new: Sequence[int], fitted: Correction, bank: Bank, record: FitRecord
+) -> Newcomers:
+    """Fit the batches' channels at positions `new` on their first windows, and test them on the rest."""
+    channels, judge = len(source.channels), Judge(per_series=True)
+    correction = fitted.with_channels([0] * channels)
+    correction.alpha.fill_(1)
     if bank.drawn:
-        weights = random_weights(source.channels or 0, bank).to(correction.weights)
+        correction.weights = random_weights(channels, bank).to(correction.up)
     else:
-        weights = solved_weights(source, correction, bank, ridge)
+        first = (rows for _, rows in source.parts(0, _SOLVED_SHARE))
+        correction.weights = solved_weights(
+            first, correction, bank, record.kept.ridge, Judge(record.per_series)
+        )
+    if bank.routing == "identity-input":
+        correction.offsets = offsets_from(correction.weights)
     if bank.gated:
-        newcomers = copy.deepcopy(correction)
-        newcomers.offsets = offsets_from(weights) * (bank.routing == "identity-input")
-        weights = _mean_mixture(source, newcomers)
-        correction.offsets = torch.cat([correction.offsets, newcomers.offsets[list(new)]])
-    correction.weights = torch.cat([correction.weights, weights[list(new)]])
+        correction.weights = _mean_mixture(source, correction)
+
+    (scores,) = validate(source, [correction], start=_SOLVED_SHARE)
+    enough = scores.whole.windows >= _LEAST_HELD_OUT
+    tested = enough & torch.isin(torch.arange(channels), torch.tensor(new)).to(enough)
+    scores = Scores(*(half.only(tested) for half in scores))
+    whole = scores.whole
+    strengths = judge.strengths(whole) * (judge.ratio(judge.held_out_error([scores]), whole.error) < 1)
+    correction.alpha = strengths.to(correction.up)
+    errors = _series_mse(source.channels, whole, whole.error_at(strengths))
+    untested = [source.channels[index] for index in new if not enough[index]]
+    return Newcomers(correction.with_channels(new), errors, untested)
+
+
+def _mse(errors: Tensor, score: Score) -> float:
+    return (errors.sum() / score.targets.sum()).item()
+
+
+def _series_mse(channels: Sequence[str], frozen: Score, error: Tensor) -> dict[str, list[float]]:
+    """The MSE before and after, of each channel that had a target."""
+    pairs = torch.stack([frozen.error, error], 1) / frozen.targets[:, None]
+    return dict(itertools.compress(zip(channels, pairs.tolist(), strict=True), frozen.targets.tolist()))
 
 
 def _mean_mixture(source: Source, correction: Correction) -> Tensor:

@@ -25,7 +25,14 @@ def offsets_from(weights: Tensor) -> Tensor:
 
 
 def train_gate(
-    training: Source, basis: Tensor, pooled: Tensor, bank: Bank, start: Correction, ridge: float, rounds: int
+    training: Source,
+    units: Tensor,
+    basis: Tensor,
+    pooled: Tensor,
+    bank: Bank,
+    start: Correction,
+    ridge: float,
+    rounds: int,
 ) -> Iterator[Correction]:
     """Train a gate and `start`'s experts on a sample of rows, and yield them after ever longer rounds.
 
@@ -34,7 +41,7 @@ def train_gate(
     variances, axes = torch.linalg.eigh(pooled)
     deviations = (variances.clamp(min=0) + ridge).sqrt().to(basis)
     axes = basis @ axes.to(basis)
-    features, scale, residual, observed, channels = _sample(training, axes / deviations)
+    features, scale, residual, observed, channels = _sample(training, units, axes / deviations)
     unit, scale_unit = (t.square().mean().sqrt().item() or 1.0 for t in (residual, scale))
     features, scale, residual = features.mul_(scale_unit), scale / scale_unit, residual.div_(unit)
 
@@ -43,6 +50,7 @@ def train_gate(
         bank.k,
         down=start.down @ axes * deviations / unit,
         up=start.up.clone(),
+        weights=start.weights,
         gate_in=torch.randn(_HIDDEN, kept) / kept**0.5,
         gate_bias=torch.zeros(_HIDDEN),
         gate_out=torch.randn(bank.experts, _HIDDEN) / _HIDDEN,
@@ -67,25 +75,25 @@ def train_gate(
         yield result
 
 
-def _sample(training: Source, projection: Tensor) -> list[Tensor]:
+def _sample(training: Source, units: Tensor, projection: Tensor) -> list[Tensor]:
     """Projected features, scales, residuals, masks and channel numbers, a row each, of random batches."""
 
     def flat(rows: Rows) -> list[Tensor]:
-        windows, channels, _ = rows.residual.shape
-        scale = rows.residual.new_ones(windows, channels) if rows.scale is None else rows.scale
+        rows = rows.times(1 / rows.of_rows(units))
+        assert rows.scale is not None
         observed = rows.masked(torch.ones_like(rows.residual, dtype=torch.bool))
-        numbers = torch.arange(channels, device=scale.device) if rows.series is None else rows.series
-        numbers = numbers.expand(windows, -1)
-        return [
-            t.flatten(0, 1) for t in (rows.features @ projection, scale, rows.residual, observed, numbers)
-        ]
+        numbers = rows.of_rows(torch.arange(len(units), device=units.device))
+        parts = rows.features @ projection, rows.scale, rows.residual, observed, numbers
+        return [part.flatten(0, 1) for part in parts]
 
     values = sum(t.numel() for t in flat(next(iter(training))))
     batches = [flat(training.read(batch)) for batch in training.sample(max(1, _SAMPLE_VALUES // values))]
     return [torch.cat(parts) for parts in zip(*batches, strict=True)]
 
 
-def train_jointly(training: Source, correction: Correction, optimiser: torch.optim.Optimizer) -> None:
+def train_jointly(
+    training: Source, units: Tensor, correction: Correction, optimiser: torch.optim.Optimizer
+) -> None:
     """One epoch on the squared error. The backbone stays in evaluation mode, as the experts know it."""
     with torch.enable_grad(), _differentiable_rnns(training.backbone):
         for rows in training:
@@ -94,7 +102,7 @@ def train_jointly(training: Source, correction: Correction, optimiser: torch.opt
                     "a joint fit trains on the squared error, which would spoil this model's quantiles"
                 )
             change = rows.masked(correction(rows.features, rows.scale, rows.series))
-            (change - rows.residual).square().mean().backward()
+            ((change - rows.residual) / rows.of_rows(units)[..., None]).square().mean().backward()
             optimiser.step()
             optimiser.zero_grad()
 

@@ -14,21 +14,24 @@ from torch import Tensor, nn
 
 from dpr.common.checks import check_choice, check_counts, check_range
 from dpr.common.deepcopy import copy_module
-from dpr.common.messages import argument
+from dpr.common.messages import argument, listed
 from dpr.common.seeding import seeded
 from dpr.hosts.heads import Heads
-from dpr.pcr import fast_path, files, stand_in
+from dpr.pcr import files, pipelines, stand_in
 from dpr.pcr.batches import Batches, Source
 from dpr.pcr.channel_order import depends_on_channel_order, reorder_channels
 from dpr.pcr.correction import Correction
-from dpr.pcr.fitting import Fit, extend
+from dpr.pcr.coverage import warn_uncorrected
+from dpr.pcr.fitting import LEAST_NEW_WINDOWS, Fit, fit_newcomers
 from dpr.pcr.precision import full_precision
+from dpr.pcr.record import FitRecord
 from dpr.pcr.routing import ROUTINGS, Bank, solve_weights
-from dpr.pcr.series import Series, channel_names, check_rows, positions_of, series_names
-from dpr.pcr.taps import ChronosTap, tap_for
+from dpr.pcr.series import Series, channel_names, index_of_series, positions_of
+from dpr.pcr.serving import corrected_output
+from dpr.pcr.taps import tap_for
+from dpr.pcr.validation import Judge
 
 MOST_EXPERTS = 64  # the fit holds a matrix for each pair
-_UNSTATED = {"head": None, "layout": None, "normalises": None}
 _BY_POSITION = "this backbone knows a channel by its position, so another order would give wrong forecasts"
 
 
@@ -36,7 +39,11 @@ class PCR(nn.Module):
     """A frozen copy of `backbone`, plus a correction of each channel's forecast.
 
     It is called as the backbone is. Until it is fitted or loaded, it returns the backbone's forecast.
-    If its fit named each row's series, a call names them too, with `series=` or through `for_series`.
+    If its fit named each row's series, a call names them too: `series=` takes their names, and
+    `series_index=` a tensor of their positions in `channels`, with -1 for a row to leave as it is.
+
+    A correction applies only where validation has supported it. A row of an unknown series, or with another
+    context length, horizon or covariates, gets the backbone's forecast and an `UncorrectedWarning`.
 
     Args:
         backbone: a trained forecaster. It is copied, so it and this module never affect each other.
@@ -49,10 +56,9 @@ class PCR(nn.Module):
 
     Attributes:
         channels: the names of the channels that a call expects, in order.
-        report: what `fit` returned.
     """
 
-    _series: list[str] | None = None  # what `for_series` was given
+    _series_index: Tensor | None = None  # of the series that `for_series` was given
 
     def __init__(
         self,
@@ -97,9 +103,8 @@ class PCR(nn.Module):
         tensors = itertools.chain(backbone.parameters(), backbone.buffers())
         like = next((t for t in tensors if t.is_floating_point()), torch.empty(0))
         self.correction = Correction(bank.k).to(like.device, torch.promote_types(like.dtype, torch.float32))
-        self.correction.alpha.zero_()
         self.channels: tuple[str, ...] = ()
-        self.report: dict[str, Any] = {}
+        self._record: FitRecord | None = None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -108,62 +113,66 @@ class PCR(nn.Module):
 
     @property
     def alpha(self) -> float:
-        return self.correction.alpha.item()
+        """The mean of `strengths`. It is 0 only if no channel is corrected."""
+        return self.correction.mean_alpha
+
+    @property
+    def strengths(self) -> Tensor:
+        """[channels]: how much of its correction each channel gets, from 0 to 1."""
+        return self.correction.alpha.clone()
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """What the fit found, as `fit` returns it. It is empty before a fit."""
+        return self._record.report(self.channels, self.correction) if self._record else {}
 
     @property
     def weights(self) -> Tensor:
         """[channels, experts], in the order of `channels`. With a gate, its mean on training windows."""
-        self._check_fitted()
+        self._fitted()
         return self.correction.weights.clone()
 
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        backbone = self.backbone
-        by_row = self.report.get("by_row")
-        series = kwargs.pop("series", None) if by_row or isinstance(self._tap, ChronosTap) else None
-        if not self.channels:
-            return backbone(*args, **kwargs)
-        if not by_row and fast_path.applies_to(backbone) and self._place == _UNSTATED:
-            head: Any = backbone.head
-            forward = fast_path.forward_with_head(backbone, lambda z: self._corrected(head(z), z, None))
-            return forward(*args, **kwargs)
-        reading = self._tap.read(backbone, *args, **kwargs)
-        channels = self._channels_of_rows(series, reading.forecast) if by_row else None
-        corrected = self._corrected(reading.forecast.mT, reading.features, reading.scale, channels)
-        return reading.with_forecast(corrected.mT)
+    forward = stand_in.SignedForward()
 
-    def _channels_of_rows(self, series: Series | None, forecast: Tensor) -> Tensor:
-        """[B, 1], or [1, 1] if the rows are all of one series."""
-        rows, _, width = forecast.shape
-        names = self._series if series is None else series_names(series)
-        if names is None and len(self.channels) > 1:
-            raise ValueError(
-                f"this PCR has weights for {len(self.channels)} series, so say which one each row is: "
-                "pass series=names, or give a pipeline pcr.for_series(names)"
-            )
-        channels = positions_of(self.channels if names is None else names, self.channels, forecast.device)
-        if series is None and len(channels) > 1 and isinstance(self._tap, ChronosTap):
-            channels = self._tap.unrolled(self.backbone, channels, rows)
-        check_rows(len(channels), rows, width)
-        return channels[:, None]
+    def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        reasons: list[str] = []
+        output = self._forecast(args, kwargs, reasons)
+        warn_uncorrected(reasons, stacklevel=4)  # past `nn.Module`'s two calls
+        return output
 
-    def _corrected(
-        self, forecast: Tensor, features: Tensor, scale: Tensor | None, channels: Tensor | None = None
-    ) -> Tensor:
-        """[B, C, H], plus the correction."""
-        if channels is None and forecast.shape[1] != len(self.channels):
-            raise ValueError(
-                f"the input has {forecast.shape[1]} channels, but this PCR has weights for "
-                f"{len(self.channels)}; use `select` for some of them, and `add_channels` for new ones"
-            )
-        correction = self.correction
-        if forecast.shape[2] != (horizon := correction.up.shape[2]):
-            raise ValueError(
-                f"the forecast has {forecast.shape[2]} steps, but this PCR was fitted for {horizon}"
-            )
-        dtype = correction.alpha.dtype
-        change = correction(_cast(features, dtype), None if scale is None else _cast(scale, dtype), channels)
-        return _cast(forecast + change, forecast.dtype)
+    def _forecast(self, args: tuple[Any, ...], kwargs: dict[str, Any], reasons: list[str]) -> Any:
+        """Append to `reasons` why any rows are left uncorrected."""
+        named_rows = self._record is not None and self._record.by_row
+        series = index = None
+        if named_rows or self._tap.univariate:  # any other backbone may have arguments of these names
+            series, index = kwargs.pop("series", None), kwargs.pop("series_index", None)
+        if self._record is None:
+            return self.backbone(*args, **kwargs)
+        reading = self._tap.read(self.backbone, *args, **kwargs)
+        index = self._index_of_rows(series, index, reading.forecast.shape[0], reasons) if named_rows else None
+        return corrected_output(self.correction, reading, index, reasons)
 
+    def _index_of_rows(self, series: Series | None, index: Any, rows: int, reasons: list[str]) -> Tensor:
+        """Each row's position in `channels`, or one position for all."""
+        if series is not None and index is not None:
+            raise ValueError("pass series= or series_index=, not both")
+        if series is not None:
+            return index_of_series(series, self.channels, reasons)
+        if index is not None:
+            if not (isinstance(index, Tensor) and index.dtype in (torch.int32, torch.int64)):
+                raise TypeError("series_index should be a tensor of integers: positions in `channels`")
+            return index.flatten()
+        if (index := self._series_index) is not None:
+            paths = self._tap.paths(self.backbone)
+            return index.repeat_interleave(paths) if rows == paths * len(index) else index
+        if len(self.channels) > 1:
+            raise ValueError(
+                f"this PCR has weights for {len(self.channels)} series, so say which one each row is: pass "
+                "series=names, or use pcr.for_pipeline(pipeline).predict_df, or pcr.for_series(names)"
+            )
+        return torch.zeros(1, dtype=torch.long)
+
+    @stand_in.refusing_to_train
     def fit(
         self,
         training: Batches,
@@ -172,6 +181,7 @@ class PCR(nn.Module):
         channels: Iterable[str] | None = None,
         rounds: int = 4,
         max_features: int | None = None,
+        per_series: bool = True,
         joint: bool = False,
         epochs: int = 10,
         learning_rate: float = 1e-4,
@@ -183,11 +193,14 @@ class PCR(nn.Module):
             training, validation: batches of (inputs, targets [B, H, C]) that can be gone through more than
                 once, or a function that returns them. Inputs are a tensor, a tuple of arguments or a dict
                 of keyword arguments. A target that is NaN is missing. For a univariate backbone, a batch may
-                be (inputs, targets [B, H], series), where `series` names each row's channel.
+                be (inputs, targets [B, H], series), where `series` names each row's channel. Give each
+                channel's validation windows in time order.
             channels: the names of the channels; by default those of the series, or "0", "1" and so on.
-            rounds: the strengths of ridge that are tried. Validation chooses the round and alpha.
+            rounds: the strengths of ridge that are tried. Validation chooses the round and the strengths.
             max_features: a wider head is cut to this many principal components; by default 256, or as few
                 as 128 to keep the moments within 512 MB.
+            per_series: each channel counts equally, whatever its units, and has its own strength. False
+                gives the paper's fit, with one strength and the plain squared error.
             joint: go on to train this module's copy of the backbone together with the experts. A later
                 fit starts from that trained copy.
             epochs, learning_rate: the joint fit's most passes, and Adam's rate in them.
@@ -196,74 +209,95 @@ class PCR(nn.Module):
         check_counts(rounds=rounds, epochs=epochs, max_features=1 if max_features is None else max_features)
         check_range(0, learning_rate=learning_rate)
         names = None if channels is None else channel_names(channels)
-        sources = self._source("training", training, names), self._source("validation", validation, names)
         with self._fitting(seed):
-            fit = Fit(*sources, self._bank, rounds, max_features)
+            source = self._training(training, self.backbone, names)
+            held_out = dataclasses.replace(source, name="validation", batches=validation)
+            fit = Fit(source, held_out, self._bank, Judge(per_series), rounds, max_features)
             if joint:
                 fit.continue_jointly(epochs, learning_rate)
-            self.report = fit.finish()
-        self.backbone, self.correction = fit.backbone, fit.correction
-        self.channels = sources[0].names or channel_names(range(len(fit.correction.weights)))
-        return copy.deepcopy(self.report)
+            record = fit.finish()
+        if untested := fit.untested():
+            warn_uncorrected([f"series {listed(untested)} have no validation targets; give them some"], 2)
+        (self.backbone, self.correction), self.channels, self._record = fit.kept, source.channels, record
+        return self.report
 
     def add_channels(self, training: Batches, channels: Iterable[str], *, seed: int = 0) -> Self:
-        """Solve for the weights of new channels, and append them to `self.channels`. Nothing else changes.
+        """Fit new channels' weights and strengths, and append them to `self.channels`. Nothing else changes.
 
-        `channels` names the channels of these batches. Known ones may be among them, and keep their weights.
+        `channels` names the channels of these batches. Known ones may be among them, and stay as they are.
+        Give the windows in time order. Each channel's last third is held out to choose its strength, which is
+        0 unless the correction helps there.
         """
-        self._check_fitted()
-        names = channel_names(channels)
+        record, names = self._fitted(), channel_names(channels)
         positions = {name: index for index, name in enumerate(dict.fromkeys(self.channels + names))}
         new = [index for index, name in enumerate(names) if positions[name] >= len(self.channels)]
         if not new:
             return self
         wider = reorder_channels(self.backbone, range(len(positions)))
-        source = self._source("training", training, names)
         given = reorder_channels(wider, [positions[name] for name in names])
-        source = dataclasses.replace(source, backbone=given, by_row=bool(self.report.get("by_row")))
         with self._fitting(seed):
-            by_position = self.report["by_position"] or depends_on_channel_order(source)
+            source = self._training(training, given, names)
+            source = dataclasses.replace(source, named_rows=record.by_row)
+            by_position = record.by_position or depends_on_channel_order(source)
             if by_position and names != tuple(positions):
                 raise ValueError(f"{_BY_POSITION}; give all the known channels in order, then the new ones")
-            extend(self.correction, self._bank, source, new, self.report["ridge"])
-        self.backbone, self.channels, self.report["by_position"] = wider, tuple(positions), by_position
+            added = fit_newcomers(source, new, self.correction, self._bank, record)
+        if added.untested:
+            cure = f"`add_channels` needs {LEAST_NEW_WINDOWS} windows of each, with targets in the last third"
+            warn_uncorrected([f"series {listed(added.untested)} could not be validated; {cure}"], 2)
+        self.correction.append(added.correction)
+        self.backbone, self.channels = wider, tuple(positions)
+        series_mse = record.series_mse | added.series_mse
+        self._record = dataclasses.replace(record, by_position=by_position, series_mse=series_mse)
         return self
 
     def select(self, channels: Iterable[str]) -> Self:
         """Return a copy that is called on these channels, in this order."""
-        self._check_fitted()
-        names = channel_names(channels)
-        rows = positions_of(names, self.channels, torch.device("cpu")).tolist()
-        if self.report["by_position"] and names != self.channels:
+        record, names = self._fitted(), channel_names(channels)
+        positions, unknown = positions_of(names, self.channels)
+        if unknown:
+            raise ValueError(f"there are no weights for channel {unknown[0]!r}; call `add_channels` first")
+        if record.by_position and names != self.channels:
             raise ValueError(f"{_BY_POSITION}; call it on all of `channels`, and select from the forecast")
         chosen = copy.deepcopy(self)
-        chosen.channels, chosen.correction.weights = names, self.correction.weights[rows]
-        chosen.backbone = reorder_channels(chosen.backbone, rows)
-        if self._bank.gated:
-            chosen.correction.offsets = self.correction.offsets[rows]
+        chosen.channels, chosen._series_index = names, None
+        chosen.correction = self.correction.with_channels(positions.tolist())
+        chosen.backbone = reorder_channels(chosen.backbone, positions.tolist())
         return chosen
 
+    def for_pipeline(self, pipeline: Any) -> Any:
+        """Return a copy of a Chronos pipeline that forecasts with this module.
+
+        Its `predict_df` takes each row's series from the id column, in any order and at any batch size.
+        """
+        self._fitted()
+        return pipelines.corrected_pipeline(self, pipeline)
+
     def for_series(self, series: Series) -> Self:
-        """Return a view whose rows are these series, for a pipeline that cannot pass `series=` on."""
-        self._check_fitted()
-        if not self.report.get("by_row"):
+        """Return a view whose rows are these series in this order, where `series=` cannot be passed."""
+        if not self._fitted().by_row:
             raise ValueError(
                 "this PCR was fitted on batches that did not name their series, so it needs none"
             )
+        reasons: list[str] = []
         view = copy.copy(self)
-        view._modules, view._series = dict(self._modules), series_names(series)
-        positions_of(view._series, self.channels, torch.device("cpu"))  # refuses an unknown name now
+        view._modules = dict(self._modules)
+        view._series_index = index_of_series(series, self.channels, reasons)
+        warn_uncorrected(reasons, stacklevel=2)
         return view
 
     def save_correction(self, path: str | os.PathLike[str]) -> None:
         """Write all but the backbone, as one safetensors file."""
-        if self.report.get("joint"):
+        if self._fitted().kept.joint:
             raise ValueError("the joint fit changed the backbone too, so save the whole `state_dict()`")
         files.save_correction(self, path)
 
     @classmethod
     def load_correction(cls, backbone: nn.Module, path: str | os.PathLike[str]) -> Self:
-        """Return `backbone` with the correction that `save_correction` wrote for it."""
+        """Return `backbone` with the correction that `save_correction` wrote for it.
+
+        A damaged file is refused, and so is a backbone whose weights, buffers or active peft adapters differ.
+        """
         return files.load_correction(cls, backbone, path)
 
     @classmethod
@@ -291,26 +325,32 @@ class PCR(nn.Module):
         return self
 
     def get_extra_state(self) -> Tensor:
-        """The names and the report, as the bytes of JSON: a state of tensors alone suits safetensors."""
-        found = self._tap.normalises  # measured again, on other windows, it might differ
-        record = {
+        """The names and the record, as the bytes of JSON: a state of tensors alone suits safetensors."""
+        state = {
             "options": self.options,
             "channels": self.channels,
-            "report": self.report,
-            "normalises": found,
+            "report": dataclasses.asdict(self._record) if self._record else {},
+            "normalises": self._tap.normalises,  # measured again, on other windows, it might differ
         }
-        return torch.frombuffer(bytearray(json.dumps(record).encode()), dtype=torch.uint8).clone()
+        return torch.frombuffer(bytearray(json.dumps(state).encode()), dtype=torch.uint8).clone()
 
     def set_extra_state(self, state: Tensor) -> None:
-        record = json.loads(bytes(state.tolist()))
-        if record["options"] != self.options:
-            raise ValueError(f"the state is of a PCR with {record['options']}, not {self.options}")
-        self.channels, self.report = tuple(record["channels"]), record["report"]
-        self._tap.normalises = record.get("normalises", self._tap.normalises)
+        saved = json.loads(bytes(state.tolist()))
+        if saved["options"] != self.options:
+            raise ValueError(f"the state is of a PCR with {saved['options']}, not {self.options}")
+        self.channels, self._record = tuple(saved["channels"]), FitRecord.from_json(saved["report"])
+        self._tap.normalises = saved.get("normalises", self._tap.normalises)
 
-    def _source(self, name: str, batches: Batches, names: tuple[str, ...] | None) -> Source:
-        device = self.correction.alpha.device
-        return Source(name, batches, self.backbone, self._tap, device, len(names) if names else None, names)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles of 0.2.0 and earlier hold the report, and the names that `for_series` was given."""
+        if "report" in state:
+            state["_record"] = FitRecord.from_json(state.pop("report"))
+        if "_series" in state:
+            state["_series_index"], _ = positions_of(state.pop("_series"), state["channels"])
+        super().__setstate__(state)
+
+    def _training(self, batches: Batches, backbone: nn.Module, channels: tuple[str, ...] | None) -> Source:
+        return Source.of("training", batches, backbone, self._tap, self.correction.alpha.device, channels)
 
     @contextlib.contextmanager
     def _fitting(self, seed: int) -> Iterator[None]:
@@ -320,13 +360,10 @@ class PCR(nn.Module):
         with seeded(seed, device), full_precision(device), torch.inference_mode(False), torch.no_grad():
             yield
 
-    def _check_fitted(self) -> None:
-        if not self.channels:
+    def _fitted(self) -> FitRecord:
+        if self._record is None:
             raise RuntimeError("this PCR has no weights yet: call fit, or load_state_dict")
-
-
-def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x if x.dtype == dtype else x.to(dtype)  # even a `to` that does nothing shows in the latency
+        return self._record
 
 
 def _path(model: nn.Module, head: Any) -> Any:

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dpr.pcr.batches import Rows, Source
@@ -19,6 +20,8 @@ from dpr.pcr.outliers import with_huber_weights
 _MOMENT_VALUES = 2**27  # 512 MB: past this, fewer features are kept, down to the least
 _LEAST_KEPT, _MOST_KEPT = 128, 256
 _SAMPLE_BATCHES, _SAMPLE_ROWS = 32, 8192  # 32 rows for each principal component
+_KEPT_VALUES = 2**25  # 128 MB: features that fit are kept, so that the backbone need not run twice
+_LEAST_ERROR = 0.25  # of the usual squared error
 _EVEN = 100  # mean over median variance: up to this, fp32 rounding is well below the weakest ridge
 _BLOCK_VALUES = 2**23  # 32 MB of rows wait for one product...
 _LEAST_BLOCK, _MOST_BLOCK = 32, 512  # ...which is bound by the moments' traffic if it has fewer windows
@@ -29,6 +32,22 @@ class Moments(NamedTuple):
     second: Tensor  # [C, D, D]: S
     cross: Tensor  # [C, D, H]: M
     counts: Tensor  # [C]: the windows that have a target
+    errors: Tensor  # [C]: sum |y|^2
+
+    def equalise(self) -> Tensor:
+        """Divide each channel's rows by its typical error, so that channels count equally. Return that, [C].
+
+        A channel that is forecast almost exactly would then outweigh the rest. So its typical error is taken
+        to be at least a set share of what the median channel has for features of the same size.
+        """
+        features = self.second.diagonal(dim1=1, dim2=2).sum(1).double()
+        usual = (self.errors / features)[(self.errors > 0) & (features > 0)].median().nan_to_num()
+        squares = self.errors.maximum(_LEAST_ERROR * usual * features) / (self.counts * self.cross.shape[2])
+        squares = squares.where(squares > 0, 1)
+        for sums in (self.second, self.cross):
+            sums.div_(squares.to(sums)[:, None, None])
+        self.errors.div_(squares)
+        return squares.sqrt().to(self.basis)
 
     def pooled(self) -> Tensor:
         """[D, D]: the mean of u u^T over all rows, in fp64."""
@@ -57,7 +76,7 @@ def collect_moments(training: Source, max_features: int | None) -> Moments:
     moments = sum_moments(basis, with_huber_weights(batches))
     if moments is None or not moments.counts.any():
         raise ValueError("every training target is missing")
-    if not (moments.second.sum(0).isfinite().all() and moments.cross.sum(0).isfinite().all()):
+    if not all(sums.sum(0).isfinite().all() for sums in (moments.second, moments.cross, moments.errors)):
         raise ValueError("the squares of the training windows overflow; standardise the data")
     return moments
 
@@ -69,7 +88,7 @@ def sum_moments(basis: Tensor, batches: Iterable[Rows]) -> Moments | None:
         return None
     channels, horizon, kept = first.channels, first.residual.shape[2], basis.shape[1]
     second, cross = basis.new_zeros(channels, kept, kept), basis.new_zeros(channels, kept, horizon)
-    counts = basis.new_zeros(channels, dtype=torch.float64)
+    counts, errors = basis.new_zeros(2, channels, dtype=torch.float64)
     missed = basis.new_zeros(channels, horizon, dtype=torch.float64)
     turned = not torch.equal(basis, torch.eye(kept).to(basis))
 
@@ -84,6 +103,7 @@ def sum_moments(basis: Tensor, batches: Iterable[Rows]) -> Moments | None:
     for rows in itertools.chain([first], batches):
         projected, present = rows.scaled(rows.features @ basis if turned else rows.features), rows.counts()
         counts += rows.by_channel(present.sum(0))
+        errors += rows.by_channel(torch.linalg.vector_norm(rows.residual, dim=2).double().square().sum(0))
         if rows.observed is not None:
             projected = projected * present[..., None]
             missed += rows.by_channel((present[..., None] * ~rows.observed).sum(0))
@@ -105,7 +125,7 @@ def sum_moments(basis: Tensor, batches: Iterable[Rows]) -> Moments | None:
 
     if missed.any():  # a step's observed residuals stand in for its missing ones, or gaps would shrink W
         cross *= (counts[:, None] / (counts[:, None] - missed).clamp(min=1))[:, None].to(cross.dtype)
-    return Moments(basis, second, cross, counts)
+    return Moments(basis, second, cross, counts, errors)
 
 
 def _on_basis(training: Source, max_features: int | None) -> tuple[Tensor, Iterator[Rows]]:
@@ -121,13 +141,24 @@ def _on_basis(training: Source, max_features: int | None) -> tuple[Tensor, Itera
     affordable = int(math.sqrt(_MOMENT_VALUES / first.channels + half**2) - half)  # C * D * (D + H) values
     kept = max_features or min(max(affordable, _LEAST_KEPT), _MOST_KEPT)
     if width <= kept:  # nothing is dropped, so any batch will do
-        sample = first.features.flatten(0, 1)[:_SAMPLE_ROWS].double()
+        sample = _directions(first, slice(_SAMPLE_ROWS)).double()
         variances, axes = torch.linalg.eigh(sample.T @ sample)
         basis = torch.eye(width) if variances.mean() < _EVEN * variances.median() else axes
         return basis.to(first.features), itertools.chain([first], batches)
 
     wanted = max(_SAMPLE_ROWS, 4 * kept)
-    drawn = training.sample(max(_SAMPLE_BATCHES, wanted // (windows * channels)))
-    parts = (training.read(batch).features.flatten(0, 1) for batch in drawn)
-    sample = torch.cat([part[torch.randperm(len(part))[: wanted // len(drawn)]] for part in parts])
-    return torch.svd_lowrank(sample, min(kept, len(sample)), niter=2)[2], iter(training)
+    rows = sum(len(batch.targets) for batch in training.unread()) * (1 if training.named_rows else channels)
+    if rows * width <= _KEPT_VALUES:
+        held = [first, *batches]
+        count, drawn, batches = len(held), iter(held), iter(held)
+    else:
+        unread = training.sample(max(_SAMPLE_BATCHES, wanted // (windows * channels)))
+        count, drawn, batches = len(unread), map(training.read, unread), iter(training)
+    share = math.ceil(wanted / count)
+    sample = torch.cat([_directions(each, torch.randperm(each.counts().numel())[:share]) for each in drawn])
+    return torch.svd_lowrank(sample, min(kept, len(sample)), niter=2)[2], batches
+
+
+def _directions(rows: Rows, chosen: Tensor | slice) -> Tensor:
+    """These rows' features at length 1, so that a channel in large units does not choose the axes."""
+    return F.normalize(rows.features.flatten(0, 1)[chosen], dim=1)

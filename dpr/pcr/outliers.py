@@ -14,7 +14,8 @@ _SAMPLE_ROWS = 8192
 def with_huber_weights(batches: Iterable[Rows]) -> Iterator[Rows]:
     """Make a row whose error is n times the median count 1 / n. A point forecast's rows pass unchanged.
 
-    The median is that of the first rows, so that one pass is enough.
+    Errors are measured in the window's scale, which leaves out the series' units. The median is that of the
+    first rows, so that one pass is enough.
     """
     batches, waiting, sizes = iter(batches), [], []
     for rows in batches:
@@ -30,12 +31,11 @@ def with_huber_weights(batches: Iterable[Rows]) -> Iterator[Rows]:
     sample = torch.cat(sizes)
     median = sample[sample > 0].median()  # NaN if there is no error
     for rows in itertools.chain(waiting, batches):
-        root = (median / _error_sizes(rows)).clamp(max=1).nan_to_num(1).sqrt()
-        scale = root if rows.scale is None else rows.scale * root
-        yield rows._replace(scale=scale, residual=rows.residual * root[..., None])
+        yield rows.times((median / _error_sizes(rows)).clamp(max=1).nan_to_num(1).sqrt())
 
 
 def _error_sizes(rows: Rows) -> Tensor:
-    """[B, C]: the root mean square over the observed steps."""
+    """[B, C]: the root mean square over the observed steps, over the scale."""
     steps = rows.masked(torch.ones_like(rows.residual)).sum(-1)
-    return (rows.residual.square().sum(-1) / steps.clamp(min=1)).sqrt()
+    sizes = (rows.residual.square().sum(-1) / steps.clamp(min=1)).sqrt()
+    return sizes if rows.scale is None else sizes / rows.scale

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dpr.common.messages import listed
+
 Series = str | int | Iterable[Any]  # one name for all the rows, or a name for each
 
 
@@ -28,15 +30,27 @@ def series_names(series: Any) -> list[str]:
     return [str(name.item() if isinstance(name, Tensor) else name) for name in ([series] if lone else series)]
 
 
-def positions_of(names: Sequence[str], channels: Sequence[str], device: torch.device) -> Tensor:
+def positions_of(names: Sequence[str], channels: Sequence[str]) -> tuple[Tensor, list[str]]:
+    """Each name's position among the channels, or -1 if it has none; and the names that have none."""
     positions = {name: index for index, name in enumerate(channels)}
-    if unknown := [name for name in names if name not in positions]:
-        raise ValueError(f"there are no weights for channel {unknown[0]!r}; call `add_channels` first")
-    return torch.tensor([positions[name] for name in names], dtype=torch.long, device=device)
+    unknown = [name for name in dict.fromkeys(names) if name not in positions]
+    return torch.tensor([positions.get(name, -1) for name in names], dtype=torch.long, device="cpu"), unknown
+
+
+def index_of_series(series: Series, channels: Sequence[str], reasons: list[str]) -> Tensor:
+    """As `positions_of`, but unknown names are added to the `reasons` for leaving rows uncorrected."""
+    index, unknown = positions_of(series_names(series), channels)
+    if unknown:
+        reasons.append(f"the fit has not seen series {listed(unknown)}; call `add_channels` for new series")
+    return index
 
 
 def check_rows(names: int, rows: int, channels: int) -> None:
     if channels != 1:
         raise ValueError(f"series are for a backbone that forecasts one channel, but this one has {channels}")
     if names not in (1, rows):
-        raise ValueError(f"the batch has {rows} rows, but {names} series are named; name one, or one a row")
+        raise ValueError(
+            f"the batch has {rows} rows, but {names} series are named; name one, or one a row. "
+            "`for_series` cannot serve a library call that splits the series into batches, or that makes "
+            "several windows of each, such as a cross-validation"
+        )

@@ -1,7 +1,7 @@
-"""How PCR reads a backbone: its forecast, its head's features and its scale, and any quantiles."""
+"""How PCR reads the pretrained families, whose inputs, scales and quantiles are their own."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import inspect
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,56 +9,26 @@ from torch import Tensor, nn
 from dpr.hosts import model_output
 from dpr.hosts.heads import Heads, find_heads
 from dpr.hosts.module_paths import unwrap
-from dpr.hosts.scales import Deviation
-from dpr.hosts.tap import Reading, Tap
+from dpr.hosts.scales import ObservedDeviation as ObservedDeviation  # saved pickles name it here
+from dpr.hosts.scales import OwnScaler
+from dpr.hosts.tap import Reading, Tap, conditions_of
 
-
-class QuantileReading(NamedTuple):
-    """A `Reading` whose forecast is the median. A new forecast moves every quantile with it."""
-
-    forecast: Tensor
-    features: Tensor
-    scale: Tensor | None
-    with_forecast: Callable[[Tensor], Any]
-    quantiles: Tensor  # [B, Q, H, C]
-    levels: list[float]
-
-
-class GapTap(Tap):
-    """Reads a model that maps [B, L, C] to [B, H, C], and that may take NaN for a missing input."""
-
-    def __init__(self, model: nn.Module, head: Heads | None, layout: str | None, normalises: bool | None):
-        super().__init__(model, head, layout, normalises)
-        if self._scale == Deviation(1e-5):
-            self._scale = ObservedDeviation(1e-5)
-
-    def read(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Reading:
-        reading = super().read(model, *args, **kwargs)
-        if self._heads and "C" in self._layout.axes:
-            return reading
-        features = reading.features  # which hold the window itself, gaps and all
-        return reading._replace(features=features.where(~features.isnan(), 0))
-
-
-class ObservedDeviation(Deviation):
-    """The deviation of the values that are there."""
-
-    def __call__(self, model: nn.Module, window: Tensor, output: Any) -> Tensor:
-        window = window.to(torch.promote_types(window.dtype, torch.float32))
-        observed = ~window.isnan()
-        count = observed.sum(1, keepdim=True).clamp(min=1)
-        centred = (window - window.where(observed, 0).sum(1, keepdim=True) / count).where(observed, 0)
-        return (centred.square().sum(1) / count[:, 0] + self.eps).sqrt()
+GapTap = Tap  # its name in saved pickles
 
 
 class ChronosTap(Tap):
     """Chronos-Bolt and Chronos-2 map rows [B, L] to quantiles [B, Q, H]. A row is read as one channel."""
 
-    def read(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    univariate = True
+
+    def read(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Reading:
         output, quantiles, (hidden,) = self._run(unwrap(model)[1], args, kwargs)
         chronos = pretrained_model(model)
-        config, context = chronos.chronos_config, args[0] if args else kwargs["context"]
-        _, (_, scale) = chronos.instance_norm(context[:, -config.context_length :])
+        config, given = chronos.chronos_config, _arguments(chronos, args, kwargs)
+        context = given["context"][:, -config.context_length :]
+        _, (_, scale) = chronos.instance_norm(context)
+        observed = _observed(context, given.get("mask", given.get("context_mask")))
+        conditions = conditions_of(_context_lengths(observed), *_groups(given))[:, None]
         quantiles = quantiles[..., None]
         median = quantiles[:, config.quantiles.index(0.5)]
 
@@ -66,25 +36,30 @@ class ChronosTap(Tap):
             return model_output.with_tensor(output, self._key, _shifted(quantiles, median, forecast)[..., 0])
 
         features = hidden.flatten(1)[:, None]
-        return QuantileReading(median, features, scale, with_forecast, quantiles, config.quantiles)
+        return Reading(median, features, scale, with_forecast, conditions, quantiles, config.quantiles)
 
-    def unrolled(self, model: nn.Module, channels: Tensor, rows: int) -> Tensor:
-        """Past the model's horizon, the pipeline forecasts each series again from each of its quantiles."""
-        paths = len(pretrained_model(model).chronos_config.quantiles)
-        return channels.repeat_interleave(paths) if rows == paths * len(channels) else channels
+    def paths(self, model: nn.Module) -> int:
+        return len(pretrained_model(model).chronos_config.quantiles)
 
 
 class MixerTap(Tap):
-    """PatchTSMixer and TTM report their scale, may forecast only some channels, and TTM may add quantiles."""
+    """PatchTSMixer and TTM may forecast only some channels, and TTM may add quantiles."""
 
-    def read(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        output, forecast, (hidden,) = self._run(unwrap(model)[1], args, kwargs)
+    def read(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Reading:
+        output, forecast, entered = self._run(unwrap(model)[1], args, kwargs)
         mixer = pretrained_model(model)
-        if output.scale is None:
+        given = _arguments(mixer, args, kwargs)
+        window, mask = given["past_values"], given.get("past_observed_mask", given.get("observed_mask"))
+        chosen = mixer.config.prediction_channel_indices or slice(None)
+        if isinstance(self._scale, OwnScaler):
+            scale = self._scale(mixer, window, output, mask)
+        elif output.scale is not None:
+            scale = output.scale[:, 0]
+        else:
             raise ValueError("PCR needs the scale that this model's output leaves out: set light_mode=False")
-        if (chosen := mixer.head.prediction_channel_indices) is not None:
-            hidden = hidden[:, chosen]
-        features, scale, quantiles = hidden.flatten(2), output.scale[:, 0], output.get("quantile_outputs")
+        features = torch.cat([hidden[:, chosen].flatten(2) for hidden in entered], -1)
+        observed = _observed(window, mask)[:, -mixer.config.context_length :, chosen]
+        conditions, quantiles = conditions_of(_context_lengths(observed)), output.get("quantile_outputs")
 
         def with_forecast(new: Tensor) -> Any:
             result = model_output.with_tensor(output, self._key, new)
@@ -92,10 +67,8 @@ class MixerTap(Tap):
                 return result
             return model_output.with_tensor(result, "quantile_outputs", _shifted(quantiles, forecast, new))
 
-        if quantiles is None:
-            return Reading(forecast, features, scale, with_forecast)
-        levels = sorted(mixer.config.quantile_levels)
-        return QuantileReading(forecast, features, scale, with_forecast, quantiles, levels)
+        levels = () if quantiles is None else sorted(mixer.config.quantile_levels)
+        return Reading(forecast, features, scale, with_forecast, conditions, quantiles, levels)
 
 
 _PRETRAINED: dict[str, type[Tap]] = {
@@ -103,6 +76,7 @@ _PRETRAINED: dict[str, type[Tap]] = {
     "Chronos2Model": ChronosTap,
     "PatchTSMixerForPrediction": MixerTap,
     "TinyTimeMixerForPrediction": MixerTap,
+    "TinyTimeMixerForDecomposedPrediction": MixerTap,
 }
 
 
@@ -114,7 +88,7 @@ def tap_for(model: nn.Module, head: Heads | None, layout: str | None, normalises
             name = type(pretrained_model(model)).__name__
             raise ValueError(f"PCR knows the layout and the scale of {name}: leave out layout and normalises")
         return kind(model, head)
-    tap = GapTap(model, head, layout, normalises)
+    tap = Tap(model, head, layout, normalises)
     if kind:  # the user's module around it returns a forecast of its own
         tap._key = "prediction"
     return tap
@@ -124,6 +98,31 @@ def pretrained_model(model: nn.Module) -> Any:
     """The model inside any wrappers of PyTorch's or peft's."""
     inner: Any = unwrap(model)[1]
     return inner.get_base_model() if hasattr(type(inner), "get_base_model") else inner
+
+
+def _arguments(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments, all by name."""
+    return dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | kwargs
+
+
+def _observed(values: Tensor, mask: Tensor | None) -> Tensor:
+    """Which of [B, steps, ...] the model reads. `values` may have been cut to its last steps."""
+    return ~values.isnan() if mask is None else mask[:, -values.shape[1] :] != 0
+
+
+def _context_lengths(observed: Tensor) -> Tensor:
+    """[B, L, ...] -> [B, ...]: the steps from the first observed one, since what comes before is padding."""
+    return (observed.cumsum(1) > 0).sum(1)
+
+
+def _groups(given: dict[str, Any]) -> tuple[Tensor | None, Tensor | None]:
+    """[B] each, for Chronos-2: the rows in each row's group, and how many of those have a known future."""
+    groups, future = given.get("group_ids"), given.get("future_covariates")
+    known = None if future is None else _observed(future, given.get("future_covariates_mask")).any(1)
+    if groups is None:
+        return None, None if known is None else known.long()
+    together = groups[:, None] == groups
+    return together.sum(1), None if known is None else (together & known).sum(1)
 
 
 def _shifted(quantiles: Tensor, median: Tensor, forecast: Tensor) -> Tensor:

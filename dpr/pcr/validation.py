@@ -1,7 +1,8 @@
-"""Score corrections on the validation windows, each at its best strength.
+"""Score corrections on the validation windows, and give each channel its strength.
 
-The error is |y|^2 - 2 alpha y.d + alpha^2 |d|^2, a parabola in alpha, which is kept within [0, 1]. Its sums
-are kept apart for the earlier and the later half of the windows, so that each can judge the other's choice.
+A channel's error is |y|^2 - 2 alpha y.d + alpha^2 |d|^2, a parabola in its strength alpha. The sums are kept
+apart for the earlier and the later half of the windows, so that each half can judge the other's choice.
+Errors are compared as ratios to the backbone's, so that channels count equally whatever their units.
 """
 
 import itertools
@@ -11,83 +12,130 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dpr.pcr.batches import NotFiniteError, Rows, Source
+from dpr.pcr import coverage
+from dpr.pcr.batches import NotFiniteError, Quantiles, Rows, Source
 from dpr.pcr.correction import Correction
 from dpr.pcr.moments import sum_moments
 
 _ALPHA_STEPS = 20  # the quantile loss is summed at alpha = 0, 1/20, ..., 1
+_POOL_WINDOWS = 100  # with this many windows, a channel's own best strength counts as much as the pool's
 
 
 class Score(NamedTuple):
-    """One correction's sums over some targets, in fp64."""
+    """One correction's sums for each channel, [C] in fp64."""
 
-    targets: float
-    error: float  # |y|^2
-    agreement: float  # y.d
-    size: float  # |d|^2
-    quantile_losses: list[float]  # at each step of alpha; zeros for a point forecast
+    windows: Tensor  # that have a target
+    targets: Tensor
+    error: Tensor  # |y|^2
+    agreement: Tensor  # y.d
+    size: Tensor  # |d|^2
+    quantile_losses: Tensor  # [C, steps of alpha]; zeros for a point forecast
 
-    @property
-    def alpha(self) -> float:
-        """The strength with the least squared error, of those at which the quantile loss is no worse.
+    def pooled(self) -> "Score":
+        """As if all the rows were of one channel."""
+        return Score(*(sums.sum(0, keepdim=True) for sums in self))
 
-        That loss is convex in alpha, so it is no worse all the way from 0 to the last such step.
-        """
-        if not (self.agreement > 0 and 0 < self.size < torch.inf):
-            return 0.0
-        safe = [step for step, loss in enumerate(self.quantile_losses) if loss <= self.quantile_losses[0]]
-        return min(self.agreement / self.size, max(safe) / _ALPHA_STEPS)
+    def only(self, kept: Tensor) -> "Score":
+        """As if the channels that are not `kept` had no rows."""
+        *sums, losses = self
+        return Score._make([*(each.where(kept, 0) for each in sums), losses.where(kept[:, None], 0)])
 
-    @property
-    def least_error(self) -> float:
-        return self.error_at(self.alpha)
+    def strengths(self) -> Tensor:
+        """Each channel's best strength, shrunk towards the median channel's as far as that does no harm."""
+        known = (self.size > 0) & self.size.isfinite()
+        best = (self.agreement / self.size).where(known, torch.nan)
+        trust = self.windows / (self.windows + _POOL_WINDOWS)
+        shrunk = torch.lerp(best.clamp(0, 1).nanquantile(0.5), best, trust)
+        # The squared error is no worse up to twice the best strength. The quantile loss is convex in the
+        # strength, so it is no worse all the way from 0 to the last step at which it is no worse.
+        steps = torch.linspace(0, 1, _ALPHA_STEPS + 1, dtype=best.dtype, device=best.device)
+        safe = (steps * (self.quantile_losses <= self.quantile_losses[:, :1])).amax(1)
+        return shrunk.minimum(2 * best).minimum(safe).clamp(min=0).nan_to_num()
 
-    def error_at(self, alpha: float) -> float:
-        return (
-            max(self.error - alpha * (2 * self.agreement - alpha * self.size), 0.0) if alpha else self.error
-        )
+    def error_at(self, alpha: Tensor) -> Tensor:
+        gain = alpha * (2 * self.agreement - alpha * self.size)
+        return (self.error - gain.where(alpha > 0, 0)).clamp(min=0)
 
 
 class Scores(NamedTuple):
-    whole: Score
     earlier: Score
     later: Score
 
+    @property
+    def whole(self) -> Score:
+        return Score(*map(torch.add, self.earlier, self.later))
 
-def held_out_gain(rounds: Sequence[Scores]) -> float:
-    """The fall in squared error if each half takes the round and the alpha that the other half chooses.
 
-    The first round's backbone is the frozen one.
-    """
-    gain = 0.0
-    earlier, later = [each.earlier for each in rounds], [each.later for each in rounds]
-    for tuning, judging in ((earlier, later), (later, earlier)):
-        best = min(range(len(rounds)), key=[score.least_error for score in tuning].__getitem__)
-        gain += judging[0].error - judging[best].error_at(tuning[best].alpha)
-    return gain
+class Judge(NamedTuple):
+    """Chooses and compares for each channel, or as the paper does for all channels as one."""
+
+    per_series: bool
+
+    def strengths(self, score: Score) -> Tensor:
+        return score.strengths() if self.per_series else score.pooled().strengths().expand_as(score.error)
+
+    def least_error(self, score: Score) -> Tensor:
+        return score.error_at(self.strengths(score))
+
+    def ratio(self, error: Tensor, frozen: Tensor) -> float:
+        """The mean over the channels of error / frozen. Channels without an error are left out."""
+        if not frozen.any():
+            return 1.0
+        ratio = (error / frozen)[frozen > 0].mean() if self.per_series else error.sum() / frozen.sum()
+        return ratio.item()
+
+    def best_round(self, rounds: Sequence[Score]) -> int:
+        """The first round's backbone is the frozen one."""
+        ratios = [self.ratio(self.least_error(score), rounds[0].error) for score in rounds]
+        return ratios.index(min(ratios))
+
+    def held_out_error(self, rounds: Sequence[Scores]) -> Tensor:
+        """[C]: the squared error if each half takes the round and strengths that the other chooses."""
+        earlier, later = zip(*rounds, strict=True)
+        errors = []
+        for tuning, judging in ((earlier, later), (later, earlier)):
+            best = self.best_round(tuning)
+            errors.append(judging[best].error_at(self.strengths(tuning[best])))
+        return errors[0] + errors[1]
 
 
 @torch.no_grad()
 def validate(
-    validation: Source, corrections: Sequence[Correction], basis: Tensor | None = None
+    source: Source, corrections: Sequence[Correction], basis: Tensor | None = None, start: float = 0.0
 ) -> list[Scores]:
-    """Score each correction, from one pass. Their alphas must be 1."""
-    sums = torch.zeros(2, len(corrections), 5 + _ALPHA_STEPS, dtype=torch.float64, device=validation.device)
-    for half, parts in itertools.groupby(validation.halves(), key=lambda part: part[0]):
-        _add(sums[half], (rows for _, rows in parts), corrections, basis)
-    count, error = sums[:, 0, :2].sum(0)
-    if not count:
-        raise ValueError("every validation target is missing")
-    if not error.isfinite():
+    """Score each correction, whose strengths are 1, and record in it the conditions that it was scored under.
+
+    This takes one pass over each channel's windows, from the share `start` of them on.
+    """
+    channels, device = len(source.channels), source.device
+    halves = [[_no_score(channels, device) for _ in corrections] for _ in range(2)]
+    ranges = coverage.empty_ranges(channels, device)
+
+    def recorded(rows: Rows) -> Rows:
+        if rows.conditions is not None:
+            present, numbers = rows.counts() > 0, rows.of_rows(torch.arange(channels, device=device))
+            coverage.widen(ranges, rows.conditions[present], numbers[present])
+        return rows
+
+    for half, parts in itertools.groupby(source.parts(start, (start + 1) / 2, 1), key=lambda part: part[0]):
+        _add(halves[half], (recorded(rows) for _, rows in parts), corrections, basis)
+    for correction in corrections:
+        correction.validated = ranges
+    scores = list(map(Scores, *halves))
+    if not scores[0].whole.error.isfinite().all():
         raise NotFiniteError("the squares of the validation errors overflow; standardise the data")
-    table = torch.cat([sums.sum(0, keepdim=True), sums]).transpose(0, 1).tolist()
-    return [Scores(*(Score._make([*values[:4], values[4:]]) for values in parts)) for parts in table]
+    return scores
+
+
+def _no_score(channels: int, device: torch.device) -> Score:
+    sums = torch.zeros(5, channels, dtype=torch.float64, device=device)
+    return Score._make([*sums, sums.new_zeros(channels, _ALPHA_STEPS + 1)])
 
 
 def _add(
-    sums: Tensor, batches: Iterable[Rows], corrections: Sequence[Correction], basis: Tensor | None
+    scores: Sequence[Score], batches: Iterable[Rows], corrections: Sequence[Correction], basis: Tensor | None
 ) -> None:
-    """Add to each correction's row of `sums`, whose columns are as in `Score`.
+    """Add the batches to each correction's score.
 
     If the corrections are linear maps on a `basis`, one set of moments scores them all, where that takes
     fewer products. Moments know nothing of gaps or quantiles, so such a batch is scored as it comes. So is
@@ -97,33 +145,47 @@ def _add(
 
     def unscored() -> Iterator[Rows]:
         for number, rows in enumerate(batches):
-            residual = rows.residual.flatten()
-            sums[:, 0] += len(residual) if rows.observed is None else rows.observed.sum()
-            sums[:, 1] += residual.square().sum()
             plain = rows.observed is None and rows.quantiles is None and rows.series is None
             if by_moments and plain and number:
                 yield rows
-                continue
-            for total, correction in zip(sums, corrections, strict=True):
-                change = rows.masked(correction(rows.features, rows.scale, rows.series))
-                total[2:4] += torch.stack([residual @ change.flatten(), change.flatten() @ change.flatten()])
-                if rows.quantiles is not None:
-                    total[4:] += _quantile_losses(rows, change)
+            else:
+                _add_rows(scores, rows, corrections)
 
     if moments := sum_moments(torch.empty(0) if basis is None else basis, unscored()):
-        for total, correction in zip(sums, corrections, strict=True):
+        for score, correction in zip(scores, corrections, strict=True):
             gram, rhs = moments.normal_equations(correction.down @ moments.basis, correction.up)
             weights = correction.weights.double()
-            total[2] += (weights * rhs).sum()
-            total[3] += (weights[:, None] * gram * weights[..., None]).sum()
+            score.windows.add_(moments.counts)
+            score.targets.add_(moments.counts * moments.cross.shape[2])
+            score.error.add_(moments.errors)
+            score.agreement.add_((weights * rhs).sum(1))
+            score.size.add_((weights[:, None] * gram * weights[..., None]).sum((1, 2)))
 
 
-def _quantile_losses(rows: Rows, change: Tensor) -> Tensor:
-    """The pinball loss at each step of alpha, as level * error + relu(-error), summed over the quantiles."""
-    assert rows.quantiles is not None
-    errors, levels = rows.quantiles
+def _add_rows(scores: Sequence[Score], rows: Rows, corrections: Sequence[Correction]) -> None:
+    def total(values: Tensor) -> Tensor:
+        """[B, C, H] -> [channels]"""
+        return rows.by_channel(values.sum(2).double().sum(0))
+
+    windows = rows.by_channel(rows.counts().sum(0))
+    targets = windows * rows.residual.shape[2] if rows.observed is None else total(rows.observed)
+    error = total(rows.residual.square())
+    for score, correction in zip(scores, corrections, strict=True):
+        change = rows.masked(correction(rows.features, rows.scale, rows.series))
+        score.windows.add_(windows)
+        score.targets.add_(targets)
+        score.error.add_(error)
+        score.agreement.add_(total(rows.residual * change))
+        score.size.add_(total(change.square()))
+        if rows.quantiles is not None:
+            score.quantile_losses.add_(rows.by_channel(_quantile_losses(rows.quantiles, change)))
+
+
+def _quantile_losses(quantiles: Quantiles, change: Tensor) -> Tensor:
+    """[C, steps of alpha]: the pinball loss, as level * error + relu(-error), summed over the quantiles."""
+    errors, levels = quantiles
     losses = []
     for step in range(_ALPHA_STEPS + 1):
         left = errors - step / _ALPHA_STEPS * change[:, :, None]
-        losses.append((levels[:, None] * left + (-left).relu()).sum(-1).double().sum())
-    return torch.stack(losses)
+        losses.append((levels[:, None] * left + (-left).relu()).sum(-1).double().sum((0, 2)))
+    return torch.stack(losses, 1)

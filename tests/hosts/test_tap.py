@@ -69,7 +69,7 @@ def test_normalisation_around_a_known_host_is_found(x):
             return self[0]((x - mean) / std) * std + mean
 
     model = Normalised(build("built_in-DLinear").model)
-    _, features, scale, _ = Tap(model).read(model, x)
+    _, features, scale, *_ = Tap(model).read(model, x)
     torch.testing.assert_close(features * scale[..., None], (x - x.mean(1, True)).mT)
 
 

@@ -43,7 +43,7 @@ def test_the_tap_reads_the_forecast_and_the_real_scale(host, options):
             parameter.uniform_(0.5, 2)
     tap = pickle.loads(pickle.dumps(Tap(model)))
     torch.manual_seed(1)
-    forecast, features, scale, _ = tap.read(model, *args, **kwargs)
+    forecast, features, scale, *_ = tap.read(model, *args, **kwargs)
     assert torch.equal(forecast, case())
     assert features.shape[:2] == (B, forecast.shape[2])
     assert features.dim() == 3
@@ -76,7 +76,7 @@ def test_a_channels_forecast_is_linear_in_its_features(host, count):
     repeats = count // (B * C) + 3
     inputs = [torch.randn(B * repeats, *x.shape[1:]).double() for x in (*args, *kwargs.values())]
     with torch.no_grad():
-        forecast, features, scale, _ = tap.read(model, *inputs)
+        forecast, features, scale, *_ = tap.read(model, *inputs)
     assert features.shape == (B * repeats, C, count)
     if scale is not None:
         forecast = (forecast - inputs[0].mean(1, keepdim=True)) / scale[:, None]

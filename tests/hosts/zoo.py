@@ -165,8 +165,11 @@ def tsfm(name, **options):
     package = library("tsfm_public.models.tinytimemixer")
     small = {"context_length": L, "prediction_length": H, "num_input_channels": C, "num_layers": 1}
     small |= {"d_model": 6, "decoder_d_model": D, "decoder_num_layers": 1}
-    model = getattr(package, f"{name}ForPrediction")(getattr(package, f"{name}Config")(**small | options))
-    return Case(model, (), {"past_values": window()})
+    kind = getattr(package, f"{name}ForPrediction", None)
+    if name == "Decomposed":
+        kind = library(f"{package.__name__}.modeling_tinytimemixer").TinyTimeMixerForDecomposedPrediction
+        small |= {"decompose": True, "residual_context_length": L, "trend_decoder_d_model": 4}
+    return Case(kind(package.TinyTimeMixerConfig(**small | options)), (), {"past_values": window()})
 
 
 def build(host, **options):
@@ -219,6 +222,7 @@ PLACES = {
     "transformers-PatchTSMixer": (["head.base_forecast_block"], flattened, STEPS),
     "transformers-PatchTST": (["head"], as_it_is, POINT),
     "transformers-TimeSeriesTransformer": (["parameter_projection"], as_it_is, STEPS),
+    "tsfm-Decomposed": (["residual_forecaster.head.base_forecast_block"], flattened, STEPS),
     "tsfm-TinyTimeMixer": (["head.base_forecast_block"], flattened, STEPS),
 }
 LINEAR = ["built_in-DLinear", "tslib-DLinear", "basicts-DLinear", "neuralforecast-DLinear"]

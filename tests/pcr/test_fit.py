@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from dpr import PCR, DLinear, DPRNet, ITransformer, PatchTST
-from dpr.pcr import ROUTINGS, galaxy_dataset
+from dpr.pcr import ROUTINGS, UncorrectedWarning, galaxy_dataset
 from dpr.pcr.batches import Rows
 from dpr.pcr.moments import collect_moments
 from dpr.training.windows import Windows
@@ -162,7 +162,9 @@ def test_a_channel_that_had_no_target_is_not_corrected():
     batches = [(x, y.where(torch.arange(6) > 0, torch.nan)) for x, y in planted()]
     pcr = PCR(silent_backbone(), experts=2, rank=2)
     pcr.fit(batches, batches, channels=list("abcdef"), rounds=1)
-    forecast = pcr.add_channels(batches, list("xbcdey")).select(list("axby"))(batches[0][0][..., :4])
+    with pytest.warns(UncorrectedWarning, match="series 'x' could not be validated"):
+        pcr.add_channels(batches, list("xbcdey"))
+    forecast = pcr.select(list("axby"))(batches[0][0][..., :4])
     assert forecast.any(0).any(0).tolist() == [False, False, True, True]
 
 
@@ -235,7 +237,9 @@ def test_a_seed_fixes_the_fit_whatever_the_callers_modes(routing):
 def test_inputs_may_be_arguments_or_keywords(wrap):
     pcr = PCR(silent_backbone(), experts=3, rank=2)
     training = [(wrap(x), y) for x, y in planted()]
-    assert pcr.fit(training, lambda: iter(planted(seed=1)), rounds=2) == fitted().report
+    assert (
+        pcr.fit(training, lambda: iter(planted(seed=1)), channels=list("abcdef"), rounds=2) == fitted().report
+    )
 
 
 def test_the_backbone_sees_each_batch_once():

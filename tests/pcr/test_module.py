@@ -108,7 +108,9 @@ def test_add_channels_changes_nothing_else(routing):
     pcr.add_channels(batches, ["x", "y", "b"])
     assert pcr.channels == (*"abcdef", "x", "y")
     for name, tensor in snapshot(pcr.correction).items():
-        assert torch.equal(tensor[:6] if name in ("weights", "offsets") else tensor, before[name])
+        assert torch.equal(
+            tensor[:6] if name in ("alpha", "validated", "weights", "offsets") else tensor, before[name]
+        )
     assert torch.equal(pcr.select(list("abcdef"))(X), forecast)
     if routing in ("persistent", "grouped"):
         assert mse(pcr.select(["x", "y"]), planted(channels=2, seed=5)) < 0.02
@@ -116,5 +118,6 @@ def test_add_channels_changes_nothing_else(routing):
 
 
 def test_a_known_channel_under_a_new_name_gets_the_same_weights():
-    pcr = fitted(patchtst()).add_channels(planted(), list("uvwxyz"))
+    held_out = planted(100, seed=1)  # the last third
+    pcr = fitted(patchtst()).add_channels(planted() + held_out, list("uvwxyz"))
     torch.testing.assert_close(pcr.weights[6:], pcr.weights[:6], atol=1e-3, rtol=0)

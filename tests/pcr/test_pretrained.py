@@ -1,6 +1,7 @@
 """Small random models of the pretrained families, and their libraries' own ways to run and save them."""
 
 import copy
+import inspect
 from functools import partial
 
 import numpy as np
@@ -10,12 +11,13 @@ import torch
 from torch import nn
 
 from dpr import PCR
+from dpr.pcr import UncorrectedWarning
 from tests.hosts import zoo
 from tests.hosts.conftest import unreported_warnings  # noqa: F401  (it also puts the hosts on the path)
 from tests.hosts.zoo import C, H, L
 
 CHRONOS = ["chronos-Bolt", "chronos-2"]
-MIXERS = ["tsfm-TinyTimeMixer", "transformers-PatchTSMixer"]
+MIXERS = ["tsfm-TinyTimeMixer", "tsfm-Decomposed", "transformers-PatchTSMixer"]
 SERIES = ["up", "down"] * 32
 SIGNS = torch.tensor([1.0, -1.0]).repeat(32)[:, None]
 
@@ -41,7 +43,8 @@ def corrected_chronos(model):
 def corrected_mixer(model, channels=C):
     x = torch.randn(32, L, C) * (1 + torch.rand(32, 1, C))
     frozen = model(x)
-    targets = frozen.prediction_outputs + frozen.scale * (1 + torch.arange(channels))
+    scale = x.std(1, correction=0, keepdim=True)[..., model.config.prediction_channel_indices or slice(None)]
+    targets = frozen.prediction_outputs + scale * (1 + torch.arange(channels))
     pcr = PCR(model, experts=2)
     pcr.fit([(x, targets)], [({"past_values": x}, targets)], rounds=1)
     return pcr, x, targets
@@ -66,7 +69,8 @@ def test_chronos_keeps_its_output_and_every_quantile_moves_alike(host):
     torch.testing.assert_close(
         median(pcr(100 * context + 7, series=SERIES)), 100 * median(output) + 7, atol=0.05, rtol=1e-3
     )
-    assert pcr(torch.full((1, L), torch.nan), series="up").quantile_preds.isfinite().all()
+    with pytest.warns(UncorrectedWarning, match="shorter"):
+        assert pcr(torch.full((1, L), torch.nan), series="up").quantile_preds.isfinite().all()
 
 
 def test_the_strength_stops_where_the_quantile_loss_would_be_worse():
@@ -106,10 +110,11 @@ def test_chronos_takes_a_shorter_horizon_and_refuses_a_joint_fit():
         pcr.fit(batches, batches, rounds=1, joint=True)
 
 
+@pytest.mark.filterwarnings("ignore:We recommend keeping prediction length")
 def test_chronos_bolts_pipeline_is_corrected_past_the_models_horizon():
     pcr, context, _ = corrected_chronos(build("chronos-Bolt"))
     pipeline = zoo.library("chronos").ChronosBoltPipeline
-    horizon, contexts = pcr.chronos_config.prediction_length, [context[2], context[3, 9:]]
+    horizon, contexts = pcr.chronos_config.prediction_length, [context[2], context[3, 3:]]
     both = pipeline(pcr.for_series(["up", "down"])).predict(contexts, horizon + 5)
     torch.testing.assert_close(both[:1, :, :horizon], pcr(context[2:3], series="up").quantile_preds)
     for row, name in enumerate(["up", "down"]):
@@ -129,8 +134,10 @@ def test_chronos_2s_pipeline_is_corrected_at_the_fitted_horizon():
     predict = partial(pipeline.predict, list(context[2:4]), unrolled_quantiles=[0.5])
     expected = pcr(context[2:4], series=["up", "down"]).quantile_preds
     torch.testing.assert_close(torch.cat(predict(horizon)), expected)
-    with pytest.raises(ValueError, match=f"fitted for {horizon}"):
-        predict(horizon + 1)
+    with pytest.warns(UncorrectedWarning, match=f"fitted for {horizon}"):
+        longer = predict(horizon + 1)
+    pipeline.model = pcr.backbone
+    assert torch.equal(torch.cat(longer), torch.cat(predict(horizon + 1)))
 
 
 @pytest.mark.parametrize("host", MIXERS)
@@ -193,11 +200,50 @@ def test_save_pretrained_keeps_the_correction_and_the_plain_loader_refuses(host,
         type(model).from_pretrained(tmp_path, use_kernels=False)
 
 
+def test_a_correction_is_not_loaded_under_another_lora_adapter(tmp_path):
+    peft, path = zoo.library("peft"), tmp_path / "pcr.safetensors"
+    config = partial(peft.LoraConfig, r=2, target_modules=["fc1"], init_lora_weights=False)
+    model = peft.get_peft_model(build("transformers-PatchTSMixer"), config())
+    model.add_adapter("other", config())
+    with torch.no_grad():
+        corrected_mixer(model.eval())[0].save_correction(path)
+    assert PCR.load_correction(model, path).alpha > 0
+    with model.disable_adapter(), pytest.raises(ValueError, match="another active peft adapter"):
+        PCR.load_correction(model, path)
+    model.set_adapter("other")
+    with pytest.raises(ValueError, match="another active peft adapter"):
+        PCR.load_correction(model, path)
+
+
+def test_a_trainer_finds_the_backbones_inputs(tmp_path):
+    model, transformers = build("tsfm-TinyTimeMixer"), zoo.library("transformers")
+    pcr, x, _ = corrected_mixer(model)
+    own, shown = (list(inspect.signature(each.forward).parameters) for each in (model, pcr))
+    assert shown == [*own, "series", "series_index"]
+    options = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[], disable_tqdm=True)
+    result = transformers.Trainer(pcr, options).predict([{"past_values": row, "spare": 0} for row in x[:3]])
+    np.testing.assert_allclose(result.predictions[0], pcr(x[:3]).prediction_outputs, atol=1e-5)
+
+
+def test_a_model_that_is_trained_for_a_quantile_is_refused():
+    losses = zoo.library("neuralforecast.losses.pytorch")
+    for loss in (losses.QuantileLoss(q=0.9), losses.IQLoss(), losses.HuberQLoss(q=0.1)):
+        with pytest.raises(ValueError, match=f"its loss is {type(loss).__name__}"):
+            PCR(build("neuralforecast-DLinear", loss=loss))
+    unknown = zoo.library("neuralforecast.models").MLP(H, L, hidden_size=4, loss=losses.QuantileLoss(q=0.9))
+    with pytest.raises(ValueError, match="its loss is QuantileLoss"):
+        PCR(unknown, head="out")
+    with pytest.raises(ValueError, match="its loss is pinball"):
+        PCR(build("tsfm-TinyTimeMixer", loss="pinball", quantile=0.9))
+    PCR(build("neuralforecast-DLinear", loss=losses.HuberLoss()))
+
+
 def test_a_corrected_model_is_not_taken_for_the_original():
     with pytest.raises(TypeError, match="already a PCR"):
         PCR(PCR(build("chronos-Bolt")))
 
 
+@pytest.mark.filterwarnings("ignore:.*LeafSpec")  # on copying Lightning's trainer
 def test_neuralforecast_predicts_with_the_correction(tmp_path):
     quiet = {
         "logger": False,
@@ -205,7 +251,7 @@ def test_neuralforecast_predicts_with_the_correction(tmp_path):
         "enable_model_summary": False,
         "accelerator": "cpu",
     }
-    model = zoo.build("neuralforecast-DLinear", max_steps=1, **quiet).model
+    model = zoo.build("neuralforecast-DLinear", max_steps=1, val_check_steps=1, **quiet).model
     values = np.random.default_rng(0).normal(size=(2, 80)).astype("float32")
     frame = pd.DataFrame(
         {"unique_id": np.repeat(["down", "up"], 80), "ds": [*range(80)] * 2, "y": values.ravel()}
@@ -227,6 +273,8 @@ def test_neuralforecast_predicts_with_the_correction(tmp_path):
     assert copy.deepcopy(forecaster).predict().equals(forecaster.predict())
     with pytest.raises(ValueError, match="save_correction"):
         pcr.save(tmp_path / "model")
+    with pytest.raises(ValueError, match="call them on the original model"):
+        forecaster.cross_validation(frame)
 
 
 def test_a_method_of_any_other_backbone_is_not_lent():

@@ -32,7 +32,7 @@ def test_a_correction_that_fails_on_rows_it_was_not_tuned_on_is_not_applied(join
 
 def test_the_held_out_error_is_each_halfs_at_the_other_halfs_strength():
     pcr, ((x, y),) = PCR(silent_backbone(), rank=2), drifting(0.6)
-    report, errors = pcr.fit(planted(), [(x, y)], rounds=1), []
+    report, errors = pcr.fit(planted(), [(x, y)], rounds=1, per_series=False), []
     change = pcr(x) / pcr.alpha
     for tuning, judging in ((slice(100), slice(100, None)), (slice(100, None), slice(100))):
         alpha = ((change * y)[tuning].sum() / change[tuning].square().sum()).clamp(0, 1)
@@ -148,6 +148,28 @@ def test_the_correction_saves_alone_and_loads_only_on_its_backbone(routing, tmp_
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(ValueError, match="not a whole file"):
         PCR.load_correction(dlinear(0), path)
+
+
+def test_a_file_with_a_flipped_bit_is_refused(tmp_path):
+    pcr, path = fitted(), tmp_path / "pcr.safetensors"
+    pcr.save_correction(path)
+    whole, backbone = path.read_bytes(), silent_backbone()
+    for position in range(0, len(whole), 7):
+        damaged = bytearray(whole)
+        damaged[position] ^= 1 << position % 8
+        path.write_bytes(damaged)
+        with pytest.raises(ValueError, match="is damaged"):
+            PCR.load_correction(backbone, path)
+
+
+def test_a_correction_is_not_loaded_on_other_batch_statistics(tmp_path):
+    torch.manual_seed(0)
+    backbone, path = PatchTST(L, H, 6, **BUILT_IN[PatchTST]), tmp_path / "pcr.safetensors"
+    fitted(backbone, {"rounds": 1}, routing="global").save_correction(path)
+    assert PCR.load_correction(backbone, path).alpha > 0
+    backbone.train()(X)
+    with pytest.raises(ValueError, match="other buffers"):
+        PCR.load_correction(backbone, path)
 
 
 def test_a_correction_that_needs_its_own_backbone_is_not_saved_alone(tmp_path):

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from dpr import PCR
-from dpr.pcr import ROUTINGS
-from tests.pcr.problems import fitted, planted, silent_backbone
+from dpr.pcr import ROUTINGS, UncorrectedWarning
+from tests.pcr.problems import planted, silent_backbone
 
 NAMES = list("abcdef")
 
@@ -32,11 +32,14 @@ def mse(pcr, batches):
 
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_named_rows_give_the_fit_that_whole_windows_give(shuffle):
-    whole, pcr = fitted(), by_row(shuffle)
+    pcr, whole = by_row(shuffle), PCR(silent_backbone(), experts=3, rank=2)
     assert sorted(pcr.channels) == NAMES
+    order = [NAMES.index(name) for name in pcr.channels]  # on which the fit's random start depends
+    batches = ([(x[..., order], y[..., order]) for x, y in planted(seed=seed)] for seed in (0, 1))
+    whole.fit(*batches, channels=pcr.channels, rounds=2)
     x = planted(seed=2)[0][0]
     rows = pcr(x.mT.flatten(0, 1)[..., None], series=NAMES * len(x))
-    torch.testing.assert_close(rows.view(len(x), 6, -1).mT, whole(x), atol=0.03, rtol=0)
+    torch.testing.assert_close(rows.view(len(x), 6, -1).mT, whole.select(NAMES)(x), atol=0.003, rtol=0)
     if not shuffle:  # each series is halved in time, though the batches hold one series after another
         assert pcr.report["held_out_mse"] == pytest.approx(whole.report["held_out_mse"], rel=0.02)
 
@@ -61,6 +64,32 @@ def test_every_way_to_name_rows_agrees():
     assert not torch.allclose(pcr(x, series=1001), expected)
 
 
+def test_an_unknown_series_gets_the_backbones_forecast_and_the_rest_are_corrected():
+    pcr, x = by_row(), torch.ones(3, 12, 1)
+    with pytest.warns(UncorrectedWarning, match="not seen series 'z'.*add_channels") as caught:
+        forecast = pcr(x, series=["z", "b", "z"])
+    assert [warning.filename for warning in caught] == [__file__]
+    assert forecast.any(1)[:, 0].tolist() == [False, True, False]
+    with pytest.warns(UncorrectedWarning, match="not seen series 'z'"):
+        assert torch.equal(pcr.for_series(["z", "b", "z"])(x), forecast)
+    with pytest.warns(UncorrectedWarning, match="past the end"):
+        assert torch.equal(pcr(x, series_index=torch.tensor([-1, pcr.channels.index("b"), 6])), forecast)
+    with pytest.raises(TypeError, match="tensor of integers"):
+        pcr(x, series_index=torch.ones(3, dtype=torch.bool))
+
+
+def test_it_exports_with_the_series_as_an_input():
+    class Serve(torch.nn.Sequential):
+        def forward(self, x, index):
+            return self[0](x, series_index=index)
+
+    pcr, x, batch = by_row(shuffle=False), as_rows(planted())[0][0], {0: torch.export.Dim("batch")}
+    program = torch.export.export(Serve(pcr), (x[:2], torch.tensor([0, 1])), dynamic_shapes=(batch, batch))
+    forecast = program.module()(x[:4], torch.tensor([5, 2, 0, 99]))
+    torch.testing.assert_close(forecast[:3], pcr(x[:3], series=["f", "c", "a"]))
+    assert not forecast[3].any()
+
+
 def test_a_new_series_gets_weights():
     pcr, newcomers = by_row(), as_rows(planted(channels=2, seed=3), names=["x", "y"])
     assert mse(pcr.add_channels(newcomers, ["y", "x"]), newcomers) < 0.02
@@ -70,7 +99,6 @@ def test_a_new_series_gets_weights():
     ("series", "cause"),
     [
         (None, "say which one each row is"),
-        ("z", "no weights for channel 'z'"),
         (NAMES, "4 rows, but 6 series"),
     ],
 )

@@ -1,0 +1,96 @@
+"""A Chronos pipeline whose `predict_df` tells PCR which series each row is.
+
+Both of Chronos's `predict_df` methods order the series by first appearance, and hand them in that order to
+`predict_quantiles`: Chronos-Bolt a batch at a time, and Chronos-2 all at once.
+"""
+
+import copy
+import inspect
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dpr.hosts.mixins import Mixin, blank, unmixed
+from dpr.pcr.coverage import warn_uncorrected
+from dpr.pcr.series import index_of_series, series_names
+
+_PAST_HORIZON = "steps past the model's own horizon were not validated; ask for a shorter prediction_length"
+
+
+def corrected_pipeline(pcr: Any, pipeline: Any) -> Any:
+    if not (pcr._tap.univariate and hasattr(pipeline, "predict_df")):
+        raise TypeError("for_pipeline takes a Chronos-Bolt or Chronos-2 pipeline, and a PCR of its model")
+    corrected = blank(_ReadsIds, unmixed(type(pipeline)))
+    vars(corrected).update(vars(pipeline), model=pcr, inner_model=pcr)
+    return corrected
+
+
+class _ReadsIds(Mixin):
+    model: Any
+
+    def predict_df(self, df: Any, *args: Any, **kwargs: Any) -> Any:
+        plain: Any = object.__new__(unmixed(type(self)))
+        vars(plain).update(vars(self))
+        call = inspect.signature(plain.predict_df).bind(df, *args, **kwargs)
+        call.apply_defaults()
+        ids, targets = call.arguments["id_column"], call.arguments["target"]
+        if ids not in df.columns:
+            raise ValueError(f"df has no column {ids!r}: pass id_column=")
+        names, reasons = series_names(df[ids].drop_duplicates()), []
+        if not isinstance(targets, str) and len(targets) > 1:
+            names = [f"{name}/{target}" for name in names for target in targets]
+        if self.model._fitted().by_row:
+            index = index_of_series(names, self.model.channels, reasons)
+        else:
+            index = torch.zeros(len(names), dtype=torch.long)
+        index = index.view(-1, 1 if isinstance(targets, str) else len(targets))
+        plain.predict_quantiles = _Batches(plain, index, reasons).predict_quantiles
+        forecast = plain.predict_df(df, *args, **kwargs)
+        warn_uncorrected(reasons, stacklevel=2)
+        return forecast
+
+
+class _Batches:
+    """Forecasts one frame's series in order, and gives the model of each batch its rows' positions."""
+
+    def __init__(self, pipeline: Any, index: Tensor, reasons: list[str]) -> None:
+        self._pipeline, self._pcr, self._reasons = copy.copy(pipeline), pipeline.model, reasons
+        self._waiting = index  # [series, targets]
+
+    def predict_quantiles(self, inputs: Any, **options: Any) -> Any:
+        if "batch_size" not in options:  # Chronos-Bolt
+            return self._predict(inputs, 1, options)
+        rows = len(inputs[0]["context"])  # of each series: its targets, and then its covariates
+        size = math.ceil(options["batch_size"] / rows)  # as Chronos-2 would batch them
+        quantiles, means = [], []
+        for start in range(0, len(inputs), size):
+            more_quantiles, more_means = self._predict(inputs[start : start + size], rows, options)
+            quantiles += more_quantiles
+            means += more_means
+        return quantiles, means
+
+    def _predict(self, inputs: Any, rows: int, options: dict[str, Any]) -> Any:
+        targets, self._waiting = self._waiting[: len(inputs)], self._waiting[len(inputs) :]
+        index = F.pad(targets, (0, rows - targets.shape[1]), value=-1).flatten()
+        self._pipeline.model = _OneBatch(self._pcr, index, self._reasons)
+        return self._pipeline.predict_quantiles(inputs, **options)
+
+
+class _OneBatch:
+    """The model for one batch. Any call after the first goes on from the model's own forecasts."""
+
+    def __init__(self, pcr: Any, index: Tensor, reasons: list[str]) -> None:
+        self._pcr, self._index, self._reasons, self._called = pcr, index, reasons, False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._pcr, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._called:
+            self._reasons.append(_PAST_HORIZON)
+            return self._pcr.backbone(*args, **kwargs)
+        self._called = True
+        return self._pcr._forecast(args, kwargs | {"series_index": self._index}, self._reasons)
