@@ -14,7 +14,7 @@ from dpr.cli import main
 from dpr.models import MODELS
 from dpr.pcr import ROUTINGS
 
-pytestmark = pytest.mark.filterwarnings("ignore:Left out .new up., .new down.: a network forecasts only")
+pytestmark = pytest.mark.filterwarnings("ignore:Left out .new up., .new down.. a network forecasts only")
 TINY = {"d_model": 8, "num_heads": 1, "num_layers": 1, "hidden": 8}
 OPTIONS = {"dprnet": {"d_model": 8}, "patchtst": TINY, "itransformer": TINY}
 
