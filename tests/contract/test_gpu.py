@@ -84,6 +84,7 @@ def test_cuda_graph_replays_on_new_inputs_and_weights(gpu):
 def test_reduce_overhead_replays_training_steps(gpu, forced, monkeypatch, tmp_path):
     monkeypatch.setitem(PREFERRED, "cuda", (gpu.name,))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # so that `auto` checks itself as it is compiled
+    monkeypatch.setattr(torch.compiler.config, "cache_key_tag", gpu.name)  # or it may get the other's graph
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
     torch.compiler.reset()

@@ -15,13 +15,16 @@ def main(contender: str, fields: str) -> None:
     """`contender` is a back end or a baseline's label, and `fields` is the case as JSON."""
     values, compiled = json.loads(fields), contender.startswith("compiled")
     backends = [] if compiled else [contender]
-    if "experts" in values:
-        arguments = ridge.RidgeCase(**values).arguments(default_device())
-        ops = ridge.contenders(arguments, backends, compiled)
-    else:
-        case = Case(**values)
-        arguments = case.arguments(default_device())
-        ops = compare.contenders(arguments, backends, compiled, case.precision)
+    case = ridge.RidgeCase(**values) if "experts" in values else Case(**values)
+    arguments = case.arguments(default_device())
+    try:
+        if isinstance(case, Case):
+            ops = compare.contenders(arguments, backends, compiled, case.precision)
+        else:
+            ops = ridge.contenders(arguments, backends, compiled)
+    except RuntimeError as refusal:  # a sweep has cases past a back end's limits, and skips them too
+        print(refusal)
+        return
     (op,) = (op for label, op in ops.items() if contender in label)
     verify.results(op, arguments, None)
     with torch.no_grad():
