@@ -43,15 +43,15 @@ def count_binaries(folder):
 
 
 def rehearse(scratch):
-    from tests.rehearsal import compile_offline
+    caches, all_caches = scratch / "caches", scratch / "all"
+    os.environ.update(plan.compiler_environment(caches))
+    from tests.rehearsal import compile_offline  # Inductor reads those variables as it loads
 
     found = {
         "machine": describe_machine(),
         "import_seconds": round(time.process_time(), 1),
         "compilations": {},
     }
-    caches, all_caches = scratch / "caches", scratch / "all"
-    os.environ.update(plan.compiler_environment(caches))
     for stage in plan.stages(H100, lambda name: False):
         for part in (part for part in stage.compilations if part.name not in found["compilations"]):
             caches.mkdir()
