@@ -1,38 +1,28 @@
 """A file or a DataFrame, taken apart into times and numbers; and a forecast, put back in its form."""
 
-import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import compress
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from dpr.common.messages import counted, listed
-from dpr.tables.dates import in_zone
-from dpr.tables.files import from_arrow, read_file
+from dpr.common.messages import listed
+from dpr.tables.cells import ArrowTable as ArrowTable
+from dpr.tables.cells import Cells, load_cells
+from dpr.tables.cells import Data as Data
+from dpr.tables.grid.axis import Axis
+from dpr.tables.ids import channel_names
+from dpr.tables.layout import Layout, find_layout
 from dpr.tables.notes import Kind, Note, Notes, warn_of_changes
-from dpr.tables.numbers import is_marker, is_number, to_numbers
-from dpr.tables.read_options import ReadOptions, check_cells, require_columns
-from dpr.tables.sentinels import clear_sentinels
-from dpr.tables.time_columns import row_labels, take_times
-from dpr.tables.time_grid import Axis, place_on_grid
-from dpr.tables.wide_and_long import channel_names, check_spellings, find_id, flatten_frame, group_series
+from dpr.tables.read_options import ReadOptions
+from dpr.tables.reading import Reading, read_by_layout
+from dpr.tables.values.number_format import NO_NUMBERS
 
 _DETECT = ReadOptions()
-_NO_NUMBERS = "the data has no column of numbers to forecast"
-_ACCEPTED = "a pandas DataFrame, a polars or Arrow table, or a path"
-
-
-class ArrowTable(Protocol):
-    def __arrow_c_stream__(self, requested_schema: Any = None) -> object: ...
-
-
-Data = pd.DataFrame | pd.Series | ArrowTable | str | Path
-_Names = Sequence[str] | None
 
 
 class _Long(NamedTuple):
@@ -155,180 +145,93 @@ def _with_extras(labels: list[Hashable], extras: list[str], others: list[Hashabl
 def read_table(path: str | Path, **options: Any) -> pd.DataFrame:
     """Read a CSV, TSV, Parquet or Excel file as `dpr fit` does: numbers, one row a step, indexed by time.
 
-    docs/files.md lists the options. A long table stays long. `frame.attrs["notes"]` says what was
-    left out, sorted, inserted or merged.
+    docs/files.md lists the options. A long table stays long. `frame.attrs["notes"]` says what was done.
+    Whatever changed the data, such as a value replaced or rows merged, is also a `TableWarning`.
     """
     given = ReadOptions(**options)
     table = as_table(path, options=given)
-    frame = table._frame(table.values[..., None], [], {s: table._axes[s].times for s in set(table._series)})
+    times = {series: table._axes[series].times for series in set(table._series)}
+    frame = table._frame(table.values[..., None], [], times)
+    if not table.timed:
+        frame = frame.reset_index(drop=True) if table._long else frame.rename_axis(None)
     # What the frame cannot show, and what a run needs for more files like this one.
     kept = replace(table.options, columns=None, step=given.step if given.step == "rows" else None)
-    frame = frame if table.timed else frame.reset_index(drop=True)
     frame.attrs = {"notes": list(map(str, table.notes)), "read_options": asdict(kept)}
     warn_of_changes(table.notes)
     return frame
 
 
 def as_table(
-    data: Data | Table, names: _Names = None, *, options: ReadOptions = _DETECT, as_benchmark: bool = False
+    data: Data | Table,
+    names: Sequence[str] | None = None,
+    *,
+    options: ReadOptions = _DETECT,
+    as_benchmark: bool = False,
 ) -> Table:
     """Take those of `names` that are there, in that order, or else every column of numbers but the time.
 
-    `as_benchmark` is for benchmarks: each row is one step, and only `options` make a number missing.
+    In a benchmark, each row is one step, and -9999 is a number like any other.
     """
     if isinstance(data, Table):
         return data if names is None else data._select(names)
-    notes: list[str] = []
-    if isinstance(data, str | Path):
-        frame, found = read_file(data, options, notes)
-        # How the file was saved is left open, as the next may differ. Only a decimal comma that the
-        # separator does not suggest is kept, lest 1,234 in a short file be taken for a thousand and more.
-        if found.decimal == "," and found.separator != ";":
-            options = replace(options, decimal=",")
-    elif hasattr(data, "__arrow_c_stream__") or isinstance(data, pd.Series):
-        whole: Any = data
-        whole = whole.to_frame() if hasattr(type(whole), "to_frame") else whole  # a Series of either library
-        frame = whole if isinstance(whole, pd.DataFrame) else from_arrow(whole)
-        options, found = _frame_options(frame, options)
-    else:
-        raise TypeError(f"the data is a {type(data).__name__}, but should be {_ACCEPTED}")
-    if frame.empty:
-        raise ValueError("the data has no rows" if len(frame) == 0 else "the data has no columns")
-    check_cells(*frame.shape)
-    table = _tabulate(flatten_frame(frame, found, notes), names, options, found, as_benchmark, notes)
-    if names is not None:
-        table = table._select(names)
-    elif (empty := np.isnan(table.values).all(axis=0)).any():
-        if empty.all():
-            raise ValueError(_NO_NUMBERS)
-        notes.append(f"Left out {listed(table.columns[empty].tolist())}, with no values.")
-        table = table._select(list(compress(table.names, ~empty)))
-    return replace(table, notes=tuple(map(_typed, notes)))
+    given = applied = options
+    if isinstance(data, pd.DataFrame | pd.Series):
+        given, applied = _with_options_of(data, options)
+    if as_benchmark:
+        applied = replace(applied, step="rows")
+    cells = load_cells(data, applied)
+    layout = find_layout(cells, applied, names or (), with_sentinels=not as_benchmark)
+    reading = read_by_layout(cells, layout)
+    if layout.time and not as_benchmark:
+        reading = reading.without_empty_end()
+    table = _labelled(reading, cells, layout, given)
+    return _without_empty_channels(table) if names is None else table._select(names)
 
 
-def _typed(text: str) -> Note:
-    fact, _, option = text.removesuffix(".").partition("; see ")
-    kinds = {
-        "Took half|Took .* for a missing": Kind.REPLACED,
-        "Left out .*(no time|far from|outside the|between two)": Kind.DROPPED,
-        "Averaged": Kind.MERGED,
-        "Moved|Closed": Kind.MOVED,
-        "Inserted": Kind.INSERTED,
-        "Sorted": Kind.SORTED,
-        "Left out": Kind.LEFT_OUT,
-    }
-    kind = next((kind for start, kind in kinds.items() if re.match(start, fact)), Kind.LAYOUT)
-    return Note(kind, fact, option and f"see {option}")
-
-
-def _frame_options(frame: pd.DataFrame, given: ReadOptions) -> tuple[ReadOptions, ReadOptions]:
+def _with_options_of(data: pd.DataFrame | pd.Series, given: ReadOptions) -> tuple[ReadOptions, ReadOptions]:
     """The options with those that `read_table` left, and the same without columns that the frame has lost."""
-    kept = frame.attrs.get("read_options", {})
+    kept = data.attrs.get("read_options", {})
     options = ReadOptions(**kept | {key: value for key, value in asdict(given).items() if value is not None})
-    present = set(map(str, [*frame.columns, *frame.index.names]))
-    lost_time = (kept or isinstance(frame.index, pd.DatetimeIndex)) and set(options.time or ()) - present
+    columns = data.columns if isinstance(data, pd.DataFrame) else [data.name]
+    present = set(map(str, [*columns, *data.index.names]))
+    lost_time = (kept or isinstance(data.index, pd.DatetimeIndex)) and set(options.time or ()) - present
     lost_ids = kept and set(options.id or ()) - present
-    time, ids = None if lost_time else options.time, None if lost_ids else options.id
-    return options, replace(options, time=time, id=ids)
-
-
-def _tabulate(
-    frame: pd.DataFrame, names: _Names, kept: ReadOptions, options: ReadOptions, raw: bool, notes: list[str]
-) -> Table:
-    """Read `frame` by `options`. What holds for later files of the same data is added to `kept`."""
-    labels: dict[str, Hashable] = {str(label): label for label in frame.columns}
-    frame = frame.set_axis(frame.columns.map(str), axis="columns")
-    frame.index, frame.attrs = pd.RangeIndex(len(frame)), {}  # pandas copies attrs at every operation
-    if frame.columns.has_duplicates:
-        raise ValueError(f"more than one column is named {frame.columns[frame.columns.duplicated()][0]!r}")
-    wanted = [name for name in names or () if name in labels] or list(options.columns or ())
-    frame, dates = take_times(frame, wanted, options, notes)
-    times, order, zone = dates or (None, None, None)
-    ids = find_id(frame, times, wanted, options.id)
-    keys, series = group_series(frame[ids])
-    if ids and times is not None and not options.id:
-        check_spellings(keys, series, times)
-    wanted = require_columns(frame.columns.tolist(), (options.columns or ()) if ids else wanted)
-    frame = frame.drop(columns=ids) if ids else frame
-    columns, values = _values(frame, times, series, replace(options, columns=tuple(wanted)), notes)
-    if ids and not wanted and (filled := ~np.isnan(values).all(axis=0)).any():
-        columns, values = list(compress(columns, filled)), values[:, filled]  # it would rename every series
-
-    if isinstance(times, pd.DatetimeIndex) and options.timezone:
-        times = in_zone(times, series, options.timezone)
-    if raw:
-        options = replace(options, step="rows", missing=())
-    axes, places, step, regular = place_on_grid(times, values, series, options, notes)
-    lengths = np.array([len(axis.stamps) for axis in axes])
-    used, places = places >= 0, places + (lengths.max() - lengths)[series]  # all series end together
-    if not used.all():
-        values, series, places = values[used], series[used], places[used]
-    sentinels = clear_sentinels(values, places, columns, options, notes)  # before any is averaged
-    values = _spread(values, places * len(axes) + series, int(lengths.max()), len(axes))
-    if times is not None and not raw and np.isnan(values[-1]).all():
-        empty = int(np.isnan(values).all(axis=1)[::-1].argmin())
-        values, axes = values[: len(values) - empty], [axis.without_last(empty) for axis in axes]
-        notes.append(f"Left out the last {counted(empty, 'row')}, with no values.")
-    kept = replace(
-        kept,
-        id=tuple(ids) or kept.id,
-        columns=tuple(columns) if ids else kept.columns,
-        missing=(*(kept.missing or ()), *sentinels) or kept.missing,
-        step=kept.step or (step.option if step and regular and step.kind != "number" else None),
-        timezone=kept.timezone or zone,
-        date_order=kept.date_order or order,
+    return options, replace(
+        options, time=None if lost_time else options.time, id=None if lost_ids else options.id
     )
-    header, channels = [labels[name] for name in columns], np.arange(len(axes) * len(columns))
+
+
+def _labelled(reading: Reading, cells: Cells, layout: Layout, given: ReadOptions) -> Table:
+    columns, frequency = layout.numbers.columns, layout.frequency
+    labels = [cells.labels[name] for name in columns]
+    series, column = np.divmod(np.arange(len(reading.axes) * len(columns)), len(columns))
+    words = season = None
+    if frequency and (step := frequency.step):
+        words, season = (step.words, step.season) if frequency.regular else (f"about {step.words}", None)
     table = Table(
-        values=values,
-        columns=channel_names(keys, columns) if ids else pd.Index(header),
-        step=None if step is None else step.words if regular else f"about {step.words}",
-        season=step.season if step and regular else None,
-        notes=(),
-        options=kept,
-        timed=times is not None,
-        _axes=axes,
-        _series=channels // len(columns),
-        _long=_Long(keys.rename(columns=labels), header, channels % len(columns)) if ids else None,
+        values=reading.values,
+        columns=channel_names(reading.keys, columns) if layout.ids else pd.Index(labels),
+        step=words,
+        season=season,
+        notes=cells.notes + layout.notes + reading.notes,
+        options=layout.remembered(given),
+        timed=layout.time is not None,
+        _axes=reading.axes,
+        _series=series,
+        _long=_Long(reading.keys.rename(columns=cells.labels), labels, column) if layout.ids else None,
     )
-    if ids:
-        notes.append(f"Read {len(axes):,} series, named by {listed(ids)}.")
-        if times is not None and table.times is None:
-            notes.append("The series cover different times, and each goes on from its own last.")
-    return table
+    if not layout.ids:
+        return table
+    facts = [f"Read {len(reading.axes):,} series, named by {listed(layout.ids)}"]
+    if table.timed and table.times is None:
+        facts.append("The series cover different times, and each goes on from its own last")
+    return replace(table, notes=(*table.notes, *(Note(Kind.LAYOUT, fact) for fact in facts)))
 
 
-def _spread(values: np.ndarray, places: np.ndarray, rows: int, series: int) -> np.ndarray:
-    """Put each row at its place among `rows` steps of so many `series`, and average those that share one."""
-    check_cells(rows, series * values.shape[1])
-    if np.array_equal(places, np.arange(rows * series)):
-        return np.ascontiguousarray(values).reshape(rows, -1)
-    spread = np.full((rows * series, values.shape[1]), np.nan)
-    spread[places] = values
-    if (shared := np.bincount(places)[places] > 1).any():
-        means = pd.DataFrame(values[shared]).groupby(places[shared]).mean()
-        spread[means.index] = means
-    return spread.reshape(rows, -1)
-
-
-def _values(
-    frame: pd.DataFrame, times: pd.Index | None, series: np.ndarray, options: ReadOptions, notes: list[str]
-) -> tuple[list[str], np.ndarray]:
-    """The columns that `options` name, or else all that hold numbers, and those numbers."""
-    if wanted := list(options.columns or ()):
-        frame = frame[wanted]
-    elif frame.shape[1] == 0:
-        raise ValueError(_NO_NUMBERS)
-    elif len(labels := row_labels(frame, times)) not in (0, frame.shape[1]):
-        notes.append(f"Left out {listed(labels)}, numbering or dating the rows.")
-        frame = frame.drop(columns=labels)
-    values, text = to_numbers(frame, times, series, options, notes)
-    if text.any() and (wanted or text.all()):
-        column = frame.iloc[:, int(text.argmax())].dropna().astype(str)
-        cell = next((cell for cell in column if not is_marker(cell) and not is_number(cell)), "")
-        cause = "" if wanted else f"{_NO_NUMBERS}: "
-        raise ValueError(f"{cause}column {column.name!r} holds text, such as {cell[:40]!r}")
-    if text.any():
-        notes.append(f"Left out {listed(frame.columns[text].tolist())}, holding text and not numbers.")
-        values = values[:, ~text]
-    return frame.columns[~text].tolist(), values
+def _without_empty_channels(table: Table) -> Table:
+    if not (empty := np.isnan(table.values).all(axis=0)).any():
+        return table
+    if empty.all():
+        raise ValueError(NO_NUMBERS)
+    note = Note(Kind.LEFT_OUT, f"Left out {listed(table.columns[empty].tolist())}, with no values")
+    return replace(table._select(list(compress(table.names, ~empty))), notes=(*table.notes, note))

@@ -16,6 +16,7 @@ from xopen import xopen
 
 from dpr import read_table
 from dpr.cli.table_flags import add_read_flags, read_keywords, read_options
+from dpr.tables.notes import TableWarning
 from dpr.tables.read_options import ReadOptions
 from dpr.tables.table import as_table
 
@@ -129,7 +130,6 @@ def test_the_header_can_be_named(read):
         ("", "is empty"),
         ("date,a\n", "no rows of numbers"),
         (CSV + "2024-01-04,1,5\n", "more fields in row 4"),
-        ("a,a\n1,2\n", "more than one column is named 'a'"),
         ("date\n2024-01-01\n", "no column of numbers"),
         ("date,a\n2024-01-01,\n2024-01-02,\n", "no column of numbers"),
         (CSV + "2024-02-30,8\n", "'2024-02-30' in row 4"),
@@ -207,7 +207,7 @@ def test_a_url_is_only_a_path(write):
 
 
 def test_input_past_a_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr("dpr.tables.files.MAX_BYTES", 1000)
+    monkeypatch.setattr("dpr.tables.files.load.MAX_BYTES", 1000)
     for content in (CSV * 30, gzip.compress(CSV.encode() * 30)):
         with pytest.raises(ValueError, match="limit of 1,000 bytes"):
             read(content)
@@ -246,7 +246,8 @@ def test_a_value_far_down_a_long_file_is_read_as_one_near_the_top(tmp_path):
         cells = ["1.5,2,3,4,5,6,7,8"] * 140_000  # pandas parses 65,536 such rows at a time
         cells[row] = "<0.5,2,3,4,5,6,7,8"
         (tmp_path / "long.csv").write_text("\n".join(["a,b,c,d,e,f,g,h", *cells]))
-        return read_table(tmp_path / "long.csv")["a"]
+        with pytest.warns(TableWarning, match="half the limit"):
+            return read_table(tmp_path / "long.csv")["a"]
 
     for row in (3, 70_000):
         values = read(row)

@@ -34,12 +34,32 @@ def column(cells, separator=","):
         (["1'234.5", "1,23,456"], ",", [1234.5, 123456]),
         (["$1,200.50", "-$3", "$ -", "($4.00)"], ",", [1200.5, -3, np.nan, -4]),
         (["12,5 €", "\u22123 €", "4,5-"], ";", [12.5, -3, -4.5]),
-        (["12.5%", "1e-9", "\uff11\uff12"], ",", [12.5, 1e-9, 12]),
+        (["12.5%", "0", "\uff11\uff12"], ",", [12.5, 0, 12]),
+        (["1e-9", "2*"], ",", [1e-9, 2]),
+        (["2010269 b", "7.5 ep", ": c", ":", "8 (p)", "9 E"], "\t", [2010269, 7.5, np.nan, np.nan, 8, 9]),
+        (["66.71K", "1.25M", "2B", "980", "-3k", "$1.5M"], ",", [66_710, 1.25e6, 2e9, 980, -3000, 1.5e6]),
+        (["66,71K", "1,25M"], ";", [66_710, 1.25e6]),
         (["1", "n/a", "#DIV/0!", "-", ".", "?", "2"], ",", [1, *[np.nan] * 5, 2]),
     ],
 )
 def test_numbers_are_read_as_they_are_meant(read, cells, separator, values):
     np.testing.assert_array_equal(read(column(cells, separator)).values[:, 0], values)
+
+
+def test_fractions_among_percentages_are_refused(read):
+    with pytest.raises(ValueError, match=r"'0.48' in row 1 and '50%' in row 3.*different scales"):
+        read(column(["0.48", "0.49", "50%", "51%"]))
+
+
+@pytest.mark.parametrize("cell", ["3 m", "3 bn", "3 km", "3 K"])
+def test_a_unit_or_a_word_for_millions_is_no_flag(read, cell):
+    with pytest.raises(ValueError, match=f"'{cell}' in row 4"):
+        read(column([1, 2, 3, cell]))
+
+
+def test_names_like_3m_are_no_millions(read):
+    assert read("1M,3M\n1.5,2.5\n1.6,2.6\n").names == ["1M", "3M"]
+    assert read("year,tenor,a\n2020,3M,1.5\n2021,3M,1.6\n2022,3M,1.7\n").names == ["a"]
 
 
 def test_a_mark_is_judged_from_rows_past_the_first(read):
@@ -85,7 +105,7 @@ def test_a_true_number_among_objects_is_never_in_doubt(kind):
 
 
 def test_written_numbers_keep_their_places_across_batches(read, monkeypatch):
-    monkeypatch.setattr("dpr.tables.numbers._BATCH", 4)
+    monkeypatch.setattr("dpr.tables.values.numbers._BATCH", 4)
     table = read("a;b\n" + "".join(f"1.00{row},5;{row} €\n" for row in range(7)))
     assert table.values.tolist() == [[1000.5 + row, row] for row in range(7)]
 

@@ -86,7 +86,7 @@ def test_a_time_in_numbers_is_found_under_any_name(read, content, names, followi
 
 @pytest.mark.parametrize(
     ("index", "following"),
-    [(YEARS, 2011), (MONTHS.strftime("%Y%m").astype(int), "2011-01"), (np.arange(100, 136), 36)],
+    [(YEARS, 2011), (MONTHS.strftime("%Y%m").astype(int), "2011-01"), (np.arange(100, 136), 136)],
 )
 def test_an_unnamed_index_is_the_time_if_it_holds_years_or_dates(index, following):
     assert_read(as_table(pd.DataFrame({"a": A}, index)), ["a"], following)
@@ -244,7 +244,7 @@ def test_a_value_beyond_a_limit_is_read_with_a_note(read, cell, value):
         "5 to 9", "<5", 1
     )
     assert_read(table := read(content), ["a"], "2022-01-04", [value] * 30 + [3] * 6)
-    assert f"for 30 values; column 'a' holds {cell!r} in row 1." in str(table.notes[0])
+    assert f"for 30 values; column 'a' holds {cell!r} in row 1." in str(table.notes[-1])
     assert np.isnan(read(content, missing=cell).values).sum() == 30
 
 

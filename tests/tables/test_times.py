@@ -200,7 +200,7 @@ def test_irregular_times_are_steps_unless_they_are_averaged():
         np.diff(seconds).mean(), rel=0.05
     )
     hourly, expected = (
-        table_of(times, step="1h").series("a"),
+        table_of(times, step="1h", aggregate="mean").series("a"),
         pd.Series(range(300), times).resample("h").mean(),
     )
     assert list(hourly.index) == list(expected.index)
@@ -230,12 +230,12 @@ def test_a_short_file_is_read_as_the_long_one_was():
 
 def test_repeats_are_averaged_if_few_and_kept_for_a_benchmark():
     times = HOURS.insert(5, HOURS[5]).delete(9)
-    assert table_of(times).values[4:7, 0].tolist() == [4, 5.5, 7]
+    assert table_of(times, aggregate="mean").values[4:7, 0].tolist() == [4, 5.5, 7]
     table = as_table(pd.DataFrame({"a": [-9999, *range(29)]}, times), as_benchmark=True)
     assert (list(table.times), table.values[0, 0], table.step) == (list(times), -9999, "1 hour")
-    with pytest.raises(ValueError, match=r"30 rows repeat a time.*id="):
+    with pytest.raises(ValueError, match=r"30 rows .* repeat a time.*id=.*aggregate="):
         table_of(HOURS.repeat(2))
-    assert table_of(HOURS.repeat(2), step="1h").values[:2, 0].tolist() == [0.5, 2.5]
+    assert table_of(HOURS.repeat(2), aggregate="mean").values[:2, 0].tolist() == [0.5, 2.5]
 
 
 @pytest.mark.parametrize(
