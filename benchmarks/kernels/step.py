@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.kernels.training import HORIZON, LOOKBACK, windows
+from benchmarks.kernels.gpu.training import HORIZON, LOOKBACK, windows
 from dpr import DPR, DPRNet, orthogonal_loss
 from dpr.bench.baselines import conv1d_form
 from dpr.bench.cases import default_device
@@ -22,11 +22,10 @@ from dpr.bench.timing import median_seconds
 class EagerDPR(DPR):
     """The layer as its paper writes it."""
 
-    def forward(self, x: Tensor, return_routing: bool = False, *, mask: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         convs = {"conv_weights": list(self.conv_weights), "conv_biases": list(self.conv_biases)}
         rest = dict(self.named_parameters(recurse=False))
-        mask = None if mask is None else mask.flatten(0, -2)
-        return conv1d_form(x=x.flatten(0, -3), causal=self.causal, mask=mask, **convs, **rest).view_as(x)
+        return conv1d_form(x=x.flatten(0, -3), causal=self.causal, **convs, **rest).view_as(x)
 
 
 def plain(model: nn.Module) -> nn.Module:

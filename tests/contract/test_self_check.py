@@ -207,7 +207,7 @@ def _when(condition):
         (lambda call: {"x": transposed(call["x"].detach())}, lambda x, *_: not x.is_contiguous()),
         (lambda call: {"x": offset_by_one(call["x"].detach())}, lambda x, *_: x.data_ptr() % 16),
         (lambda call: {"causal": True}, lambda *arguments: arguments[4].causal),
-        (lambda call: {"proj_bias": None}, lambda x, mask, params, *_: params.proj_bias is None),
+        (lambda call: {"proj_bias": None}, lambda x, mask, params, *_: params[-5] is None),
         (lambda call: {"basis": call["basis"].detach().requires_grad_()}, lambda *a: a[-1] is not None),
     ],
     ids=["layout", "alignment", "option", "absent bias", "training"],

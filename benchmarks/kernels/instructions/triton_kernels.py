@@ -71,7 +71,7 @@ def counts() -> dict[str, float]:
     layer = DPR(CHANNELS, PATTERNS, WIDTHS)
     x = torch.empty(SEQUENCES, LENGTH, CHANNELS, dtype=torch.bfloat16)  # never touched
     rest = layer.proj_weight, layer.proj_bias, layer.centroids, layer.basis, layer.tau, layer.gamma
-    inputs = x, None, *layer.conv_weights, *layer.conv_biases, *rest
+    inputs = x, None, None, *layer.conv_weights, *layer.conv_biases, *rest
     options = Options(len(WIDTHS), False, None, False, 0, None)
     checked, wanted = OP.check(inputs, options, ()), [tensor is not None for tensor in inputs]
     with (
