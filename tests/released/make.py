@@ -1,4 +1,4 @@
-"""What users save, small and of every kind. The files in format2/ were made by this script at commit ad56985.
+"""What users save, small and of every kind. format2/ was made at commit ad56985, and format3/ at f5beea7.
 
     cd CHECKOUT_OF_THE_RELEASE && PYTHONPATH=. python PATH/TO/make.py PATH/TO/format2
 
@@ -146,6 +146,24 @@ def save_runs(folder):
         run.predict(folder / TABLES[name], level=60).to_csv(folder / f"{name}.expected.csv")
 
 
+def save_mixtures(folder):
+    """Format 3's runs, which are fitted on format 2's tables."""
+    table = folder.parent / "format2" / "wide.csv"
+    network = {"epochs": 3, "model_options": RUNS["dprnet"]["model_options"]}
+    runs = {
+        "auto": Forecaster(H, L, **network).fit(table, progress=False),
+        "ridge": Forecaster(H, L, "ridge").fit(table, progress=False),
+        "dlinear": Forecaster(H, L, "dlinear", epochs=3).fit(table, progress=False),
+        "short": Forecaster(48).fit(table, progress=False),
+    }
+    runs["auto_pcr"] = runs["auto"].fit_pcr(table, experts=2, rank=1)
+    assert runs["auto_pcr"].network.alpha > 0
+    for name, run in runs.items():
+        run.save(folder / name)
+        run.predict(table, level=60).to_csv(folder / f"{name}.expected.csv")
+
+
 if __name__ == "__main__":
-    for save in (save_modules, save_runs):
-        save(Path(sys.argv[1]))
+    target = Path(sys.argv[1])
+    for save in {"format2": (save_modules, save_runs), "format3": (save_mixtures,)}[target.name]:
+        save(target)
