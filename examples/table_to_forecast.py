@@ -7,7 +7,7 @@ from dpr import Forecaster
 
 # Any DataFrame with a column for each series will do, and so will the path of a CSV, Parquet or Excel file.
 days = pd.date_range("2024-01-01", periods=140, name="day")
-weekend = (days.dayofweek >= 5)[:, None]
+weekend = (days.day_of_week >= 5)[:, None]
 sales = np.random.default_rng(0).poisson(np.where(weekend, [180, 30], [100, 70]))
 table = pd.DataFrame(sales, index=days, columns=["shop", "online"])
 
