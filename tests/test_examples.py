@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import torch
 
+from tests.forecaster.quick import save_tiny_chronos
 from tests.hosts import zoo
 from tests.hosts.conftest import unreported_warnings  # noqa: F401  (it also puts the hosts on the path)
 
@@ -61,3 +62,11 @@ def test_table_to_forecast(run):
     assert forecast.index.equals(pd.date_range("2024-05-20", periods=7))
     assert forecast["shop"].tolist() == pytest.approx([100] * 5 + [180] * 2, rel=0.2)
     assert (forecast["shop-lo-80"] < forecast["shop-hi-80"]).all()
+
+
+def test_table_with_pretrained(run, tmp_path, monkeypatch):
+    model = save_tiny_chronos("Bolt", tmp_path / "model")
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: model)
+    names = run("table_with_pretrained")
+    assert "pretrained" in names["forecaster"].metrics["members"]
+    assert names["forecast"]["shop"].tolist() == pytest.approx([100] * 5 + [180] * 2, rel=0.3)

@@ -71,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.showwarning = lambda message, *_, **__: note(f"dpr {args.command}: warning: {message}")
         try:
             return COMMANDS[args.command].run(args)
-        except (ValueError, OSError, RuntimeError, MemoryError) as error:
+        except (ValueError, OSError, RuntimeError, MemoryError, ImportError) as error:
             # RuntimeError is how a forced back end refuses, and how torch runs out of memory.
             note(f"dpr {args.command}: error: {str(error) or type(error).__name__}")
             return 1

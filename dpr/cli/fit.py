@@ -40,8 +40,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("the model").add_argument
     models = "auto (default) mixes dprnet, ridge, seasonal_naive, ets and theta; "
-    models += "or name one of those, or dlinear, patchtst or itransformer"
+    models += "or name one of those, or pretrained, dlinear, patchtst or itransformer"
     add("--model", metavar="NAME", default="auto", help=models)
+    add("--pretrained", metavar="NAME", help="add a Chronos model, such as amazon/chronos-2, or its folder")
+    add("--pretrained-windows", metavar="N", type=int, help="the most windows of each part to run it on")
     add("--adapter", action="store_true", help="attach DPR to patchtst or itransformer")
     add("--d-model", metavar="D", type=int, help="the model's width")
     several: dict[str, Any] = {"type": _option, "action": "append", "default": []}
@@ -95,7 +97,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _settings(args: argparse.Namespace) -> dict[str, Any]:
-    given = {name: getattr(args, name) for name in (*_RECIPE, "adapter", "protocol", "seed", "backend")}
+    names = (*_RECIPE, "pretrained", "pretrained_windows", "adapter", "protocol", "seed", "backend")
+    given = {name: getattr(args, name) for name in names}
     width = {} if args.d_model is None else {"d_model": args.d_model}
     return {k: v for k, v in given.items() if v is not None} | {"model_options": dict(args.option) | width}
 

@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--add-channels", action="store_true", help="keep RUN's experts, and solve for FILE's new columns")
     add("--overwrite", action="store_true", help="replace a run that is already in RUN2")
     add("--no-plots", action="store_true", help="leave no pictures in RUN2")
+    add("--pretrained", metavar="NAME", help="RUN's pretrained model, if it has moved or is not here yet")
     add("--device", help="cpu, cuda or cuda:N (a GPU where there is one)")
 
     add = parser.add_argument_group("the experts").add_argument
@@ -44,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     from dpr.forecaster import Forecaster, summary
     from dpr.forecaster.run_writer import lock_run_folder
 
-    frozen = Forecaster.load(args.run, device=args.device)
+    frozen = Forecaster.load(args.run, pretrained=args.pretrained, device=args.device)
     with lock_run_folder(args.out, args.overwrite) as writer:
         table = frozen.read(args.file, new_columns=args.add_channels, **read_keywords(args))
         corrected = frozen.add_channels(table) if args.add_channels else frozen.fit_pcr(table, **options)

@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--plot", metavar="PNG", type=Path, help="also draw it; SVG and PDF work too")
     add("--show", metavar="NAME", action="append", help="a column to draw; may be repeated (the first eight)")
     add("--overwrite", action="store_true", help="replace the files that --out and --plot name")
+    add("--pretrained", metavar="NAME", help="the run's pretrained model, if it has moved or is not here yet")
     add("--device", default="cpu", help="cpu, cuda or cuda:N (cpu: one forecast is too small for a GPU)")
     add_read_flags(parser)
 
@@ -44,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
         save = figure_saver(args.plot, overwrite=args.overwrite)
     from dpr.forecaster import Forecaster, summary
 
-    forecaster = Forecaster.load(args.run, device=args.device)
+    forecaster = Forecaster.load(args.run, pretrained=args.pretrained, device=args.device)
     table = forecaster.read_for_forecast(args.file, **read_keywords(args))
     for remark in table.notes:  # first, as they may explain a refusal
         note(remark)

@@ -1,5 +1,6 @@
 """The Forecaster class."""
 
+import contextlib
 import copy
 import sys
 import time
@@ -16,15 +17,17 @@ import torch
 from torch import Tensor, nn
 
 from dpr.common.checks import check_choice, check_counts
-from dpr.common.messages import as_cell, listed
+from dpr.common.messages import argument, as_cell, listed
 from dpr.common.seeding import seeded
 from dpr.forecaster import evaluation, older_runs, pcr_fitting, prediction, run_format, summary
 from dpr.forecaster.assessment import assess, rivals_of
+from dpr.forecaster.chronos_models import Origin, load_pipeline, reload_pipeline
 from dpr.forecaster.dataset import LONE_NETWORK, Dataset, Task, check_size, prepare
 from dpr.forecaster.fitted import Fitted
 from dpr.forecaster.intervals import Levels, checked_levels
 from dpr.forecaster.mixture import MEMBERS, Mixture, fit_members
 from dpr.forecaster.networks import Blueprint, choose_device, shapes_checked
+from dpr.forecaster.pretrained import PRETRAINED, Pretrained, fitting
 from dpr.forecaster.run_writer import lock_run_folder
 from dpr.models import FIT_OPTIONS, MODELS
 from dpr.tables.notes import Kind, Note, TableWarning, warn_of_changes
@@ -51,6 +54,10 @@ class Forecaster:
         lookback: the rows that a forecast is made from; by default it suits the table.
         model: "auto" for a mixture, or the name of one of its members or of a built-in network, or a module
             that maps [B, lookback, C] to [B, horizon, C]. A module is copied, and the copy is trained.
+        pretrained: a Chronos-Bolt or Chronos-2 model to add to the mixture, by its name on Hugging Face or
+            its folder. PCR corrects it where validation supports that. `model="pretrained"` serves it alone.
+        pretrained_windows: the most windows that it is run on in each part of the table; by default as many
+            as take about 20 s of one core.
         model_options: keyword arguments for a built-in model, such as `{"d_model": 256}`.
         adapter: True, or `attach_dpr`'s keyword arguments, puts a DPR layer before the model's head.
         protocol: "paper" or "tslib" splits a benchmark as those do, and turns "auto" into "dprnet".
@@ -65,7 +72,9 @@ class Forecaster:
         horizon: int,
         lookback: int | None = None,
         model: str | nn.Module = "auto",
+        pretrained: str | Path | None = None,
         *,
+        pretrained_windows: int | None = None,
         model_options: Mapping[str, Any] | None = None,
         adapter: bool | Mapping[str, Any] = False,
         protocol: str | None = None,
@@ -84,9 +93,12 @@ class Forecaster:
             check_choice(("auto", *backends()), backend=backend)
         self.horizon, self.seed = int(horizon), int(seed)
         if isinstance(model, str):
-            check_choice(dict.fromkeys(("auto", *MEMBERS, *MODELS)), model=model)
+            check_choice(dict.fromkeys(("auto", *MEMBERS, PRETRAINED, *MODELS)), model=model)
             model = "dprnet" if model == "auto" and protocol else model
-        members = _members_of(model)
+        members = _members_of(model, pretrained)
+        check_counts(pretrained_windows=1 if pretrained_windows is None else pretrained_windows)
+        self.pretrained = None if pretrained is None else str(pretrained)
+        self.pretrained_windows = pretrained_windows
         network = model if members == (LONE_NETWORK,) else "dprnet"
         has_network = bool({LONE_NETWORK, "dprnet"} & set(members))
         if not has_network and (model_options or adapter):
@@ -158,10 +170,15 @@ class Forecaster:
             warn_of_changes(table.notes)
         dataset = prepare(table, replace(self._task, name=name))
         names = dataset.channels.names
-        with torch.inference_mode(False), seeded(self.seed, self.device):
+        with torch.inference_mode(False), seeded(self.seed, self.device), contextlib.ExitStack() as stack:
+            loaded = self.pretrained and load_pipeline(self.pretrained, self.device)  # before any training
             file = None if checkpoint is None else Path(checkpoint)
             network, history = self._train(dataset, progress, file, resume)
             members = fit_members(dataset, network, self.recipe, history.best_epoch)
+            if loaded:
+                shown = progress and is_leader()
+                member = fitting(*loaded, dataset, self.pretrained_windows, self.seed, shown)
+                members[PRETRAINED] = stack.enter_context(member)
             mixture, batch_size = Mixture.equal(members, len(names)), self._batch_size(names)
             assessed = assess(mixture, dataset, rivals_of(dataset, batch_size), batch_size, levels)
         label = self._blueprint.name if self._task.lone_network else self.model
@@ -309,7 +326,8 @@ class Forecaster:
     def stored(self) -> tuple[dict[str, Any], dict[str, Tensor], dict[str, bytes]]:
         """What `save` writes: the run's record, its tensors, and its reports by their file names."""
         record, tensors = self._fitted.stored()
-        names = ("horizon", "lookback", "model_options", "adapter", "protocol", "seed")
+        names = ["horizon", "lookback", "model_options", "adapter", "protocol", "seed"]
+        names += ["pretrained", "pretrained_windows"]
         settings = {name: getattr(self, name) for name in names} | asdict(self.recipe)
         settings["model"] = self.model if isinstance(self.model, str) else None
         errors = self.series_errors.rename(as_cell).to_csv(lineterminator="\n")
@@ -322,12 +340,17 @@ class Forecaster:
         folder: str | Path,
         *,
         model: nn.Module | None = None,
+        pretrained: str | Path | None = None,
         device: torch.device | str | None = None,
         backend: str = "auto",
     ) -> Self:
-        """Read a run. One that was fitted on your own module needs `model`, built as that was."""
+        """Read a run. One that was fitted on your own module needs `model`, built as that was.
+
+        A pretrained model is taken from where `fit` found it, and is never downloaded. `pretrained` names it
+        again, as a folder or for a download, and its weights have to be the same.
+        """
         record, tensors = run_format.read(folder)
-        cls(1, device=device, backend=backend)  # a mistake in these two is not damage to the run
+        device = cls(1, device=device, backend=backend).device  # a mistake in these is not damage to the run
         name, own_module = record["metrics"]["model"], record["settings"]["model"] is None
         if model is not None and not own_module:
             raise ValueError(f"the run in {folder} holds the built-in model {name}; leave `model` out")
@@ -335,6 +358,15 @@ class Forecaster:
             raise ValueError(
                 f"the run in {folder} holds the weights of a {name}, but no code; "
                 "load it in Python, with Forecaster.load(folder, model=your_module)"
+            )
+        member = None
+        if saved := record.get(PRETRAINED):
+            loaded = reload_pipeline(Origin(**saved["origin"]), pretrained, device)
+            member = Pretrained.of(*loaded, saved["windows"])
+            record["settings"]["pretrained"] = member.origin.name
+        elif pretrained is not None:
+            raise ValueError(
+                f"the run in {folder} has no pretrained model; leave {argument('pretrained')} out"
             )
         try:
             if record["format_version"] < run_format.FORMAT_VERSION:
@@ -344,7 +376,7 @@ class Forecaster:
             task = replace(self._task, name=record["name"])
             with seeded(self.seed, self.device):
                 build = partial(self._build, record["lookback"], len(record["columns"]))
-                self._state = Fitted.restored(task, build, record, tensors)
+                self._state = Fitted.restored(task, build, member, record, tensors)
         except (KeyError, TypeError, ValueError, RuntimeError) as error:
             if own_module:
                 raise ValueError(f"model does not fit the weights in {folder}: {error}") from error
@@ -398,10 +430,19 @@ class Forecaster:
         return table
 
 
-def _members_of(model: str | nn.Module) -> tuple[str, ...]:
-    if not isinstance(model, str) or model in MODELS:
-        return (LONE_NETWORK,)
-    return MEMBERS if model == "auto" else (model,)
+def _members_of(model: str | nn.Module, pretrained: str | Path | None) -> tuple[str, ...]:
+    if pretrained is None:
+        if model == PRETRAINED:
+            raise ValueError(f"model {PRETRAINED!r} needs {argument('pretrained')}, to name one")
+        if not isinstance(model, str) or model in MODELS:
+            return (LONE_NETWORK,)
+        return MEMBERS if model == "auto" else (model,)
+    if model not in ("auto", PRETRAINED):
+        raise ValueError(
+            f"{argument('pretrained')} joins the default mixture, which a protocol or another model "
+            f"replaces; to serve it alone, pass {argument('model', PRETRAINED)}"
+        )
+    return (*MEMBERS, PRETRAINED) if model == "auto" else (PRETRAINED,)
 
 
 def _announce(data: Dataset, progress: bool) -> None:

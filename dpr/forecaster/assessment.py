@@ -49,11 +49,12 @@ def assess(
     With `intervals`, both are kept as they are. Coverage is measured at `levels` and the usual ones.
     """
     panel, most = data.panel, sample_size(data.validation)
+    rivals = rivals | (mixture.pretrained.rivals() if mixture.pretrained else {})
     batches: Iterable[Batch] = mixture.batches(panel, data.validation, batch_size)
     if intervals is None:
         sample = list(mixture.batches(panel, data.validation, batch_size, most))
         mixture, intervals = calibrate(mixture, sample, data)
-        if most >= len(data.validation):
+        if most >= mixture.affordable(data.validation):
             batches = sample
     validation = Scores(mixture, batches, panel, data.validation)
 
@@ -87,4 +88,6 @@ def assess(
         "device": str(data.series.device),
         "data": data.facts,
     }
+    if mixture.pretrained:
+        report["pretrained"] = mixture.pretrained.report()
     return Assessment(mixture, intervals, scores.by_series(data.split.validation.stop), report)

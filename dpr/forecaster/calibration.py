@@ -9,10 +9,12 @@ from dpr.forecaster.baseline_models import find_season
 from dpr.forecaster.dataset import Dataset
 from dpr.forecaster.intervals import Intervals, relative_errors
 from dpr.forecaster.mixture import Batch, Mixture
+from dpr.forecaster.pretrained import PRETRAINED
 from dpr.training.windows import Windows, varies
 from dpr_kernels import sparse_ridge_fit
 
 _EQUAL_PRIOR = 2.0  # independent forecasts at which the errors count as much as equal weights
+_PRETRAINED_PRIOR = 10.0  # its weight, against 1 for each other member, before there are errors to go by
 _MOST_ERRORS, _FEWEST_WINDOWS = 2**21, 2  # bounds the memory that calibrating takes
 
 
@@ -26,7 +28,8 @@ def calibrate(mixture: Mixture, batches: list[Batch], data: Dataset) -> tuple[Mi
     windows, seen = data.validation, data.values[: data.split.validation.stop]
     # Overlapping windows repeat the same errors, and so in part do a table's series.
     rows = len(windows.target_rows)
-    forecasts = rows / windows.horizon * math.sqrt(max(1, windows.count_targets()) / rows)
+    origins = min(rows / windows.horizon, mixture.affordable(windows))
+    forecasts = origins * math.sqrt(max(1, windows.count_targets()) / rows)
     # A series that has yet to vary has errors of rounding alone, or a scale from the test rows.
     flat = torch.from_numpy(~varies(seen)).to(data.series.device)
     batches = [batch._replace(targets=batch.targets.masked_fill(flat, torch.nan)) for batch in batches]
@@ -49,5 +52,9 @@ def solve_weights(batches: list[Batch], names: list[str], forecasts: float) -> d
     errors /= errors.abs().nanmean((0, 1, 2))  # so that every series counts the same
     errors = errors.nan_to_num(0, 0, 0).flatten(1).cpu().double()
     ridge = _EQUAL_PRIOR / forecasts * float(errors.square().sum(1).mean()) or 1.0
-    weights = sparse_ridge_fit(errors, torch.zeros_like(errors[0]), len(errors), ridge)
+    prior = torch.tensor([_PRETRAINED_PRIOR if name == PRETRAINED else 1.0 for name in names]).double()
+    # As further errors to fit, the penalty draws the weights to the prior and not to equal ones.
+    penalty = math.sqrt(ridge) * (torch.eye(len(names)) - prior / prior.sum())
+    errors = torch.cat([errors, penalty], 1)
+    weights = sparse_ridge_fit(errors, torch.zeros_like(errors[0]), len(errors))
     return dict(zip(names, weights.tolist(), strict=True))

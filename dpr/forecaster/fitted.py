@@ -16,6 +16,7 @@ from dpr.forecaster.dataset import LONE_NETWORK, Channels, Dataset, Task
 from dpr.forecaster.intervals import Intervals
 from dpr.forecaster.members import STATISTICAL, Learned, Member, Network
 from dpr.forecaster.mixture import Mixture
+from dpr.forecaster.pretrained import PRETRAINED, Pretrained
 from dpr.forecaster.seen_rows import Seen
 from dpr.pcr import PCR
 from dpr.tables.read_options import ReadOptions
@@ -105,6 +106,9 @@ class Fitted:
         arrays |= {f"intervals.{key}": array for key, array in self.intervals._asdict().items()}
         tensors = {key: torch.from_numpy(array) for key, array in arrays.items()}
         tensors["weights"] = self.mixture.weights
+        if pretrained := self.mixture.pretrained:
+            record[PRETRAINED] = {"origin": pretrained.origin._asdict(), "windows": pretrained.most_windows}
+            tensors |= {f"{PRETRAINED}.{key}": tensor for key, tensor in pretrained.correction().items()}
         for name, member in self.mixture.members.items():
             if isinstance(member, Learned):
                 tensors |= member.module.state_dict(prefix=f"{name}.")
@@ -116,10 +120,20 @@ class Fitted:
 
     @classmethod
     def restored(
-        cls, task: Task, build: Callable[[], nn.Module], record: dict[str, Any], tensors: dict[str, Tensor]
+        cls,
+        task: Task,
+        build: Callable[[], nn.Module],
+        pretrained: Pretrained | None,
+        record: dict[str, Any],
+        tensors: dict[str, Tensor],
     ) -> Self:
-        """Undo `stored`. `build` makes a network to load weights into."""
-        members = {name: _restored_member(name, build, record, tensors) for name in record["members"]}
+        """Undo `stored`. Weights are loaded into the network that `build` makes, and into `pretrained`."""
+        members: dict[str, Member] = {}
+        for name in record["members"]:
+            if pretrained and name == PRETRAINED:
+                members[name] = pretrained.load_correction(strip_prefix(f"{name}.", tensors))
+            else:
+                members[name] = _restored_member(name, build, record, tensors)
         scaler = Scaler(*(tensors[f"scaler.{key}"].numpy() for key in Scaler._fields))
         return cls(
             task=task,

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from dpr.forecaster.baseline_models import fit_ridge
 from dpr.forecaster.dataset import LONE_NETWORK, Dataset, Panel
 from dpr.forecaster.members import STATISTICAL, Context, Forecast, Learned, Member, Network, last_value
+from dpr.forecaster.pretrained import PRETRAINED, Pretrained
 from dpr.forecaster.smoothing import Smoothers
 from dpr.pcr import PCR
 from dpr.training import Recipe, train_further
@@ -54,6 +55,16 @@ class Mixture:
     @property
     def network(self) -> nn.Module | None:
         return next((member.module for member in self.members.values() if isinstance(member, Network)), None)
+
+    @property
+    def pretrained(self) -> Pretrained | None:
+        member = self.members.get(PRETRAINED)
+        return member if isinstance(member, Pretrained) else None
+
+    def affordable(self, windows: Windows, most: int | None = None) -> int:
+        """How many of `windows` `batches` forecasts. A pretrained member is too slow for them all."""
+        count = min(len(windows), most or len(windows))
+        return min(count, self.pretrained.most_windows) if self.pretrained else count
 
     def with_network(self, module: nn.Module, **fields: Any) -> Self:
         """Put `module` in the place of the network, and change any other `fields` of that member."""
@@ -102,7 +113,7 @@ class Mixture:
         """
         first, places = windows.target_rows.start, torch.from_numpy(panel.places)
         members = {**(rivals or {}), **self.members}
-        left = first + windows.drawn(most or len(windows))
+        left = first + windows.drawn(self.affordable(windows, most))
         while len(left):
             near = left <= left[0] * 4 // 3
             block, left = left[near], left[~near]

@@ -59,7 +59,7 @@ def _panel_at_last_row(run: Fitted, table: Table) -> tuple[Panel, _Remarks]:
     values, lookback = table.values, run.lookback
     if len(values) < lookback:
         raise ValueError(f"the data has {len(values):,} rows, but a forecast needs the last {lookback:,}")
-    first = max(0, len(values) - _rows_needed(run))  # a gap there is filled from the last value before it
+    first = max(0, len(values) - _recent_rows(run))  # a gap there is filled from the last value before it
     recent = values[first - np.isnan(values[first::-1]).argmin(0).max() :]
     missing, shifted = np.isnan(recent), level_shifted(values, lookback, run.season)
     empty, stale, gappy = missing.all(0), missing[-lookback:].all(0), missing[-lookback:].any(0)
@@ -82,11 +82,13 @@ def _panel_at_last_values(run: Fitted, table: Table, rows_early: np.ndarray) -> 
             f"each of the run's series has under {_FEWEST_VALUES} values in the data; a run does not keep "
             "their history, so give the earlier rows as well as the new ones"
         )
-    rows = _rows_needed(run)
+    pretrained = run.mixture.pretrained
+    rows = max(_recent_rows(run), pretrained.context_length if pretrained else 0)
     values = shifted_rows(table.values[-rows - rows_early.max() :], -rows_early)[-rows:]
-    unsteady = ~varies(values) | level_shifted(values, run.lookback, run.season)
+    recent = values[-_recent_rows(run) :]
+    unsteady = ~varies(recent) | level_shifted(recent, run.lookback, run.season)
     values = np.pad(values, [(max(0, run.lookback - len(values)), 0), (0, 0)], constant_values=np.nan)
-    own = Scaler.fit(values)
+    own = Scaler.fit(recent)
     rescaled = new | constant[places] | (own.std < _SHRUNK * scaler.std[places])
     scaler = Scaler(*np.where(rescaled, own, np.array(scaler)[:, places]))
     panel = Panel(table.names, values, scaler, run.season, np.where(rescaled, -1, places), unsteady)
@@ -95,7 +97,8 @@ def _panel_at_last_values(run: Fitted, table: Table, rows_early: np.ndarray) -> 
     return panel, {"that the run was not fitted on, so forecast without its network": new}
 
 
-def _rows_needed(run: Fitted) -> int:
+def _recent_rows(run: Fitted) -> int:
+    """All that the members need, except a pretrained one."""
     return fit_rows(run.season or 1) + run.lookback
 
 

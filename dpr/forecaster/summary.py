@@ -6,8 +6,10 @@ from typing import Any
 
 from dpr.common.messages import counted, listed, printable
 from dpr.forecaster.dataset import LONE_NETWORK
+from dpr.forecaster.pretrained import WITHOUT_PCR
 
 _LABELS = {"last_value": "last value", "seasonal_naive": "seasonal naive", "ridge": "ridge regression"}
+_LABELS[WITHOUT_PCR] = "pretrained, without PCR"
 
 
 def what_was_read(facts: Mapping[str, Any], names: Sequence[str]) -> list[str]:
@@ -24,6 +26,7 @@ def results(metrics: Mapping[str, Any]) -> list[str]:
         *_errors(metrics),
         "",
         *_correction(metrics),
+        *_pretrained(metrics),
         *_verdict(metrics),
         *_intervals(metrics["intervals"]),
         *_caveats(metrics),
@@ -95,6 +98,8 @@ def _errors(metrics: Mapping[str, Any]) -> list[str]:
         (_label(name, metrics), _scores(each)) for name, each in rivals.items() if name != metrics["model"]
     ]
     values = f" and {counted(metrics['test_values'], 'value')}" if "test_values" in metrics else ""
+    if "pretrained" in metrics:  # its windows are a sample, which need not cover every value
+        values = ""
     return [
         f"Test error over {counted(metrics['test']['windows'], 'window')}{values}, in standardised units:",
         *_aligned(rows),
@@ -144,6 +149,21 @@ def _correction(metrics: Mapping[str, Any]) -> list[str]:
     if corrected < frozen:
         return [*joint, f"With PCR the test MSE is {_lower(corrected, frozen)}."]
     return [*joint, f"PCR does harm here: without it the test MSE is {_lower(frozen, corrected)}."]
+
+
+def _pretrained(metrics: Mapping[str, Any]) -> list[str]:
+    if not (facts := metrics.get("pretrained")):
+        return []
+    start = f"The pretrained member is {facts['name']}"
+    if (corrected := facts["corrected_series"]) is None:
+        return [f"{start}, without PCR: there were too few windows to validate one, or too long a horizon."]
+    if not corrected:
+        return [f"{start}. It is the same with PCR, as no correction helped on the validation rows."]
+    ours, plain = metrics["members"]["pretrained"]["mae"], metrics["baselines"][WITHOUT_PCR]["mae"]
+    change = f"with it, the test MAE is {_lower(ours, plain)}"
+    if ours > plain:
+        change = f"without it, the test MAE is {_lower(plain, ours)}"
+    return [f"{start}. PCR corrects it for {len(corrected):,} of the series; {change}."]
 
 
 def _verdict(metrics: Mapping[str, Any]) -> list[str]:

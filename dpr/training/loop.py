@@ -60,7 +60,7 @@ def train(
             learner.restore(tensors)
 
     shown = progress and distributed.is_leader()
-    with _progress_bar(learner.steps, schedule.epochs * schedule.steps_per_epoch, shown) as bar:
+    with progress_bar("training", schedule.epochs * schedule.steps_per_epoch, shown, learner.steps) as bar:
         while (done := len(history.epochs)) < min(schedule.epochs, history.best_epoch + schedule.patience):
             train_mae = _run_epoch(learner, training, schedule.batch_size, _derived_seed(seed, done), bar)
             scores = distributed.from_leader(lambda: score(learner.average, validation, schedule.batch_size))
@@ -136,11 +136,11 @@ def _report_divergence(history: History) -> None:
     warnings.warn(f"{problem}; keeping epoch {history.best_epoch}", stacklevel=4)
 
 
-def _progress_bar(done: int, steps: int, shown: bool) -> tqdm:
+def progress_bar(title: str, steps: int, shown: bool, done: int = 0) -> tqdm:
     return tqdm(
         initial=done,
         total=steps,
-        desc="training",
+        desc=title,
         bar_format="{l_bar}{bar}| {elapsed}<{remaining}{postfix}",
         disable=not shown,
         mininterval=0.2 if sys.stderr.isatty() else 10,  # a log keeps every redraw
