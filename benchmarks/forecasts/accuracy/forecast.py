@@ -51,7 +51,7 @@ def fit_chronos(case: dict[str, Any], _: Series) -> Predict:
         deciles, _ = pipeline.predict_quantiles(series, case["horizon"], [n / 10 for n in range(1, 10)])
         return np.concatenate(deciles)
 
-    pipeline = Chronos2Pipeline.from_pretrained(CHRONOS)
+    pipeline = Chronos2Pipeline.from_pretrained(CHRONOS, use_kernels=False)
     return predict
 
 
