@@ -1,5 +1,6 @@
 import numpy as np
 import pandas as pd
+import pytest
 from statsmodels.tsa.exponential_smoothing.ets import ETSModel
 from statsmodels.tsa.forecasting.theta import ThetaModel
 
@@ -57,3 +58,24 @@ def test_noise_and_walks_are_seldom_taken_for_a_shift_and_a_step_is():
     assert level_shifted(noise.cumsum(0), 40, 7).mean() < 0.03
     stepped = noise + 5 * (np.arange(400)[:, None] >= 380)
     assert level_shifted(stepped, 40, 7).mean() > 0.9
+
+
+@pytest.mark.parametrize(("age", "week"), [(4, 0), (5, 0), (8, 0), (5, 1), (8, 6)])
+def test_one_large_shipment_makes_neither_a_trend_nor_a_level(age, week):
+    sales = np.array([41.0, 39, 43, 40, 38, 42, 40, 41])[:age]
+    sales[week] = 500
+    np.testing.assert_allclose(forecasts(sales, 52), 40, atol=3)
+
+
+def test_lumpy_orders_are_forecast_within_the_range_that_they_have_shown():
+    rng = np.random.default_rng(0)
+    orders = np.where(rng.random((48, 300)) < 0.25, rng.uniform(50, 575, (48, 300)), 1)
+    assert (forecasts(orders, 12) < 1.2 * orders.max(0)).all()
+
+
+@pytest.mark.parametrize(("multiplies", "ratio"), [(True, 4), (False, 1)])
+def test_the_expected_error_follows_the_season_only_where_the_noise_does(multiplies, ratio):
+    level = 100 + 60 * np.cos(2 * np.pi * np.arange(240)[:, None] / 12)
+    noise = np.random.default_rng(0).normal(0, 0.1, (240, 20)) * (level if multiplies else 100)
+    spread = Smoothers(level + noise, 240, 12).forecast(np.array([240]), 12)[1][0].mean(1)
+    assert spread[0] / spread[6] == pytest.approx(ratio, rel=0.25)
