@@ -54,7 +54,7 @@ def rehearse(scratch):
     }
     for stage in plan.stages(H100, lambda name: False):
         for part in (part for part in stage.compilations if part.name not in found["compilations"]):
-            caches.mkdir()
+            caches.mkdir(exist_ok=True)
             os.environ.update(part.environment or {})
             if part.name == "build":
                 seconds = cpu_seconds(build.build, {"dpr_kernels._cuda": scratch / "_cuda.so"}, scratch)
