@@ -90,10 +90,11 @@ class Link:
     def refuse_mixed_channels(self, inputs: Any, output: Any) -> None:
         """Raise if the default layout's L is as long as the last axis of the window and of the forecast."""
         tokens, self.tokens = self.tokens, 0
-        if not self.guessed or torch.compiler.is_exporting():
+        if not self.guessed:
             return
         window, forecast = model_output.first_window(inputs), model_output.first_window(output)
-        if tokens > 1 and all(x is not None and x.shape[-1] == tokens for x in (window, forecast)):
+        ends_in_tokens = [x is not None and _is_sure(x.shape[-1] == tokens) for x in (window, forecast)]
+        if all(ends_in_tokens) and _is_sure(tokens > 1):
             raise ValueError(
                 f"the {tokens} tokens at {self.path!r} look like the model's channels, which the default "
                 f"layout would mix: to keep them apart, attach with {argument('layout', 'B C d')}, or with "
@@ -111,6 +112,15 @@ class Link:
                 f"{argument('kernel_sizes', (1,))}"
             )
         self.got_one_step = bool(length == 1)
+
+
+def _is_sure(comparison: Any) -> bool:
+    """Decide a comparison of sizes without fixing a size that a graph keeps dynamic."""
+    if not torch.compiler.is_compiling():
+        return bool(comparison)
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
+
+    return statically_known_true(comparison)
 
 
 def disconnect(head: nn.Module) -> None:

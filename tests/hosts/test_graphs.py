@@ -23,16 +23,27 @@ def test_a_graph_compiled_earlier_is_not_reused(x):
     assert torch.equal(compiled(x), before)
 
 
-@pytest.mark.filterwarnings("ignore")  # TorchScript is deprecated, and warns of each shape that is checked
-def test_a_saved_graph_is_right_for_another_batch_size(x):
-    model = Net(arrange=lambda h: h.permute(2, 0, 1, 3).contiguous())  # strides that hold the batch size
+@pytest.fixture
+def time_first():
+    """The strides of what enters its head hold the batch size."""
+    model = Net(arrange=lambda h: h.permute(2, 0, 1, 3).contiguous())
     randomise(attach_dpr(model, head="head", layout="L B C d"))
-    exported = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("batch")}]).module()
+    return model
+
+
+def test_an_exported_graph_is_right_for_another_batch_size(x, time_first):
+    exported = torch.export.export(time_first, (x,), dynamic_shapes=[{0: torch.export.Dim("batch")}])
     more = torch.cat([x, -x])
-    for graph in exported, torch.jit.trace(model, x, check_trace=False):
-        torch.testing.assert_close(graph(more), model(more))
+    torch.testing.assert_close(exported.module()(more), time_first(more))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_a_trace_is_right_for_another_batch_size_and_a_script_is_refused(x, time_first):
+    traced, more = torch.jit.trace(time_first, x, check_trace=False), torch.cat([x, -x])
+    torch.testing.assert_close(traced(more), time_first(more))
     with pytest.raises(torch.jit.frontend.NotSupportedError):  # rather than a script without the adapter
-        torch.jit.script(model)
+        torch.jit.script(time_first)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -17,6 +17,7 @@ from tests.hosts.zoo import (
 )
 
 BRIEF = QUIET | {"max_steps": 2, "val_check_steps": 2, "windows_batch_size": 4, "learning_rate": 0.1}
+BRIEF["num_lr_decays"] = 1  # without decays, it gives StepLR a float, which torch 2.16 refuses
 SINE = pd.DataFrame({"unique_id": 0, "ds": range(80), "y": np.sin(np.arange(80.0))})
 
 

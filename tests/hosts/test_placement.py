@@ -140,6 +140,8 @@ def test_the_default_layout_may_not_mix_channels():
     for runs in model, model, torch.compile(model, backend="eager"):
         with pytest.raises(ValueError, match="look like the model's channels"):
             runs(x=x)
+    with pytest.raises(ValueError, match="look like the model's channels"):
+        torch.export.export(model, (x,))
     model.load_state_dict(asked.state_dict())  # weights that were trained so still give their numbers
     assert torch.equal(model(x)["forecast"], asked(x)["forecast"])
 
@@ -152,3 +154,10 @@ def test_a_causal_layer_refuses_a_rollout_that_hides_the_history():
     with pytest.raises(RuntimeError, match="one step at a time"):
         model.rollout(start, slice(-1, None))
     assert torch.equal(model(start), model(start))
+
+
+def test_the_check_of_the_default_layout_leaves_an_exported_length_dynamic():
+    model, x = Decoder(), torch.randn(B, 20, D)
+    randomise(attach_dpr(model, head="head"))
+    exported = torch.export.export(model, (x,), dynamic_shapes=[{1: torch.export.Dim("length", min=7)}])
+    torch.testing.assert_close(exported.module()(x[:, :9]), model(x[:, :9]))

@@ -55,6 +55,7 @@ def test_works_under_vmap():
 
 
 @pytest.mark.filterwarnings("ignore")  # TorchScript is deprecated
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_a_trace_drops_from_all_of_a_larger_input():
     traced = torch.jit.trace(Dropout(0.1), torch.ones(20_000), check_trace=False)
     assert traced(torch.ones(80_000))[-1000:].min() == 0
