@@ -95,10 +95,11 @@ class Link:
         window, forecast = model_output.first_window(inputs), model_output.first_window(output)
         ends_in_tokens = [x is not None and _is_sure(x.shape[-1] == tokens) for x in (window, forecast)]
         if all(ends_in_tokens) and _is_sure(tokens > 1):
+            cure = argument("layout", "B C d")  # first, as Dynamo cannot break a graph inside the f-string
             raise ValueError(
                 f"the {tokens} tokens at {self.path!r} look like the model's channels, which the default "
-                f"layout would mix: to keep them apart, attach with {argument('layout', 'B C d')}, or with "
-                "'B C (L d)' for flattened patches; to convolve along that axis, with 'B ... L d'"
+                f"layout would mix: to keep them apart, attach with {cure}, or with 'B C (L d)' for "
+                "flattened patches; to convolve along that axis, with 'B ... L d'"
             )
         if not torch.compiler.is_compiling():  # where a changed flag would compile the model again
             self.guessed = False
@@ -115,8 +116,9 @@ class Link:
 
 
 def _is_sure(comparison: Any) -> bool:
-    """Decide a comparison of sizes without fixing a size that a graph keeps dynamic."""
-    if not torch.compiler.is_compiling():
+    """Decide a comparison of sizes without fixing a size that an exported graph keeps dynamic."""
+    # In torch 2.11, `is_exporting` is true under `torch.compile` too.
+    if torch.compiler.is_dynamo_compiling() or not torch.compiler.is_exporting():
         return bool(comparison)
     from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
 

@@ -116,10 +116,8 @@ def guards_for(owner: nn.Module, path: str) -> dict[nn.Module, PaddingGuard]:
 
 def _may_hide_tokens(mask: Tensor) -> bool:
     """Whatever its convention, a mask hides no token if it is the same everywhere, or merely causal."""
-    if torch.compiler.is_compiling():  # where values cannot be read
-        return True
     differs = mask != mask.flatten()[:1]
-    if not differs.any():
+    if not differs.any():  # breaks a graph: to compile or export a whole one, give attach_dpr its mask=
         return False
     is_square = mask.dim() > 1 and mask.shape[-1] == mask.shape[-2]
     return not (is_square and torch.equal(differs, torch.ones_like(differs).triu(1)))

@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 from dpr import attach_dpr, detach_dpr
 from tests.hosts.net import Net
 from tests.hosts.zoo import randomise
+from tests.jit import needs_jit_trace
 
 
 def test_a_graph_compiled_earlier_is_not_reused(x):
@@ -37,8 +38,9 @@ def test_an_exported_graph_is_right_for_another_batch_size(x, time_first):
     torch.testing.assert_close(exported.module()(more), time_first(more))
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")  # for each shape that the layout checks
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.*deprecated")
+@needs_jit_trace
 def test_a_trace_is_right_for_another_batch_size_and_a_script_is_refused(x, time_first):
     traced, more = torch.jit.trace(time_first, x, check_trace=False), torch.cat([x, -x])
     torch.testing.assert_close(traced(more), time_first(more))

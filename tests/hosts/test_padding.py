@@ -109,6 +109,16 @@ def test_a_mask_that_does_not_concern_the_layer_is_let_through(x, options, mask)
     assert torch.equal(model(x, mask), model(x))
 
 
+def test_a_compiled_model_is_checked_and_masked_alike(x):
+    checked, masked, mask = Stack(), Stack(), additive(REAL)
+    randomise(attach_dpr(checked, after="block"))
+    torch.testing.assert_close(torch.compile(checked, backend="eager")(x, CAUSAL), checked(x))
+    randomise(attach_dpr(masked, after="block", mask="mask"))
+    compiled = torch.compile(masked, fullgraph=True, backend="eager")
+    for graph in compiled, torch.export.export(masked, (x, mask)).module():
+        torch.testing.assert_close(graph(x, mask), masked(x, mask))
+
+
 @pytest.mark.parametrize("mask", ["mask", False])
 def test_a_saved_model_is_attached_with_the_mask_that_it_was_trained_with(x, mask):
     model, loaded = Stack(), Stack()

@@ -137,7 +137,8 @@ def test_the_default_layout_may_not_mix_channels():
     asked = copy.deepcopy(model)
     randomise(attach_dpr(asked, head="head.2", layout="B L d"))
     attach_dpr(model, head="head.2")
-    for runs in model, model, torch.compile(model, backend="eager"):
+    compiled = [torch.compile(model, backend="eager", dynamic=dynamic) for dynamic in (False, True)]
+    for runs in model, model, *compiled:
         with pytest.raises(ValueError, match="look like the model's channels"):
             runs(x=x)
     with pytest.raises(ValueError, match="look like the model's channels"):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from dpr.models.dropout import Dropout
+from tests.jit import needs_jit_trace
 
 
 @pytest.mark.parametrize("p", [0.02, 0.1, 0.5, 0.9])
@@ -54,8 +55,7 @@ def test_works_under_vmap():
     assert not torch.equal(*kept)
 
 
-@pytest.mark.filterwarnings("ignore")  # TorchScript is deprecated
-@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+@needs_jit_trace
 def test_a_trace_drops_from_all_of_a_larger_input():
     traced = torch.jit.trace(Dropout(0.1), torch.ones(20_000), check_trace=False)
     assert traced(torch.ones(80_000))[-1000:].min() == 0
