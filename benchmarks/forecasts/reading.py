@@ -2,7 +2,7 @@
 
     python -m benchmarks.forecasts.reading FOLDER > benchmarks/results/reading.jsonl
 
-The files, 2 GB in all, are written to FOLDER unless they are there. pandas is told the separator, the
+The files, 0.5 GB in all, are written to FOLDER unless they are there. pandas is told the separator, the
 marks and the encoding; it checks nothing, and its default engine leaves dates as text.
 """
 
@@ -36,11 +36,11 @@ class File(NamedTuple):
 
 FILES = {
     "small": File(17_420, 7),
-    "narrow": File(9_000_000, 4),
-    "wide": File(11_250, 5000),
-    "long": File(14_400, 1, series=1000),
-    "european": File(5_100_000, 9, dialect=EUROPEAN),
-    "european-thousands": File(430_000, 9, dialect=EUROPEAN | {"thousands": "."}),
+    "narrow": File(1_800_000, 4),
+    "wide": File(2250, 5000),
+    "long": File(2880, 1, series=1000),
+    "european": File(1_030_000, 9, dialect=EUROPEAN),
+    "european-thousands": File(200_000, 9, dialect=EUROPEAN | {"thousands": "."}),
 }
 
 
@@ -94,15 +94,11 @@ def prepared(folder: Path, name: str) -> Path:
     return path
 
 
-def arguments(files: list[str]) -> argparse.Namespace:
+def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=Path, help="where the files are, or are to be written")
-    parser.add_argument("--files", nargs="+", choices=FILES, default=files)
-    return parser.parse_args()
-
-
-def main() -> None:
-    args = arguments(list(FILES))
+    parser.add_argument("--files", nargs="+", choices=FILES, default=list(FILES))
+    args = parser.parse_args()
     for name in args.files:
         path = prepared(args.folder, name)
         dialect, size = FILES[name].dialect, path.stat().st_size

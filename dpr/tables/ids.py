@@ -71,8 +71,8 @@ def group_series(ids: pd.DataFrame) -> SeriesIds:
 
 def check_spellings(series: SeriesIds, times: pd.Index) -> None:
     """North, NORTH and "North." may be one series, typed unevenly, unless they have a time in common."""
-    names = pd.Series(channel_names(series.keys))
-    alike = _codes(names.str.normalize("NFKC").str.casefold().str.rstrip("."))
+    names = channel_names(series.keys)
+    alike = _codes(pd.Series([unicodedata.normalize("NFKC", name).casefold().rstrip(".") for name in names]))
     if not (twins := np.bincount(alike)[alike] > 1).any():
         return
     rows = pd.DataFrame({"name": alike[series.of_row], "time": times})[twins[series.of_row]]
@@ -98,7 +98,8 @@ def check_no_series_lost(kept: pd.DataFrame, coarser: pd.DataFrame, ids: Sequenc
 
 
 def channel_names(keys: pd.DataFrame, columns: Sequence[str] = ()) -> pd.Index:
-    series = ["/".join(map(str, key)) for key in keys.apply(_stripped).itertuples(index=False)]
+    parts = ([str(key).strip() for key in column.tolist()] for _, column in keys.items())
+    series = list(map("/".join, zip(*parts, strict=True)))
     names = pd.Index(series if len(columns) < 2 else map("/".join, product(series, columns)))
     if names.has_duplicates:
         raise ValueError(f"more than one series is named {names[names.duplicated()][0]!r}")
@@ -200,11 +201,9 @@ def _usual_spellings(column: pd.Series) -> tuple[np.ndarray, pd.Series]:
     if same.max() + 1 < len(same):
         commonest = pd.Series(np.bincount(codes)).groupby(same).idxmax()
         codes, spellings = same[codes], spellings.iloc[commonest.to_numpy()]
-    return codes, _stripped(spellings, " \t\r\n")
-
-
-def _stripped(key: pd.Series, spaces: str | None = None) -> pd.Series:
-    return key.str.strip(spaces) if is_string_dtype(key) and key.dtype != "category" else key
+    if is_string_dtype(spellings) and spellings.dtype != "category":
+        spellings = spellings.str.strip(" \t\r\n")  # other spaces stay, so that a forecast joins back
+    return codes, spellings
 
 
 def _codes(column: pd.Series) -> np.ndarray:

@@ -22,4 +22,4 @@ def in_order(values: np.ndarray, share: float = 1) -> bool:
 
 def are_whole(numbers: np.ndarray) -> bool:
     """Missing values do not count. The first rows usually settle it, and spare a pass over the rest."""
-    return not any((part % 1 > 0).any() for part in (numbers[:100], numbers))
+    return not any((np.floor(part) < part).any() for part in (numbers[:100], numbers))

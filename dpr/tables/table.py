@@ -20,6 +20,7 @@ from dpr.tables.layout import Layout, find_layout
 from dpr.tables.notes import Kind, Note, Notes, warn_of_changes
 from dpr.tables.read_options import ReadOptions
 from dpr.tables.reading import Reading, read_by_layout
+from dpr.tables.times.fiscal_years import FiscalYears
 from dpr.tables.values.number_format import NO_NUMBERS
 
 _DETECT = ReadOptions()
@@ -48,6 +49,7 @@ class Table:
     _axes: list[Axis]  # one a series
     _series: np.ndarray  # for each channel, its series
     _long: _Long | None
+    _fiscal: FiscalYears | None
 
     @property
     def names(self) -> list[str]:
@@ -99,6 +101,8 @@ class Table:
 
     def _frame(self, values: np.ndarray, extras: list[str], times: dict[int, pd.Index]) -> pd.DataFrame:
         """`values` is [rows, channels, 1 + extras]. Each series takes as many last rows as it has times."""
+        if self._fiscal:
+            times = {series: self._fiscal.written(years) for series, years in times.items()}
         first, *others = (times[series] for series in sorted(times))
         if self._long is None:
             header = _with_extras(self.columns.tolist(), extras, [first.name]) if extras else self.columns
@@ -219,6 +223,7 @@ def _labelled(reading: Reading, cells: Cells, layout: Layout, given: ReadOptions
         _axes=reading.axes,
         _series=series,
         _long=_Long(reading.keys.rename(columns=cells.labels), labels, column) if layout.ids else None,
+        _fiscal=layout.time.fiscal if layout.time else None,
     )
     if not layout.ids:
         return table

@@ -73,7 +73,7 @@ def test_a_note_is_a_warning_if_the_data_changed(write, more, kind, changed):
     [
         ("x", [f"H{month.year - 1988}.{month.month}.1" for month in MONTHS]),
         ("x", [f"FY{1985 + year}" for year in range(36)]),
-        ("x", [f"{1985 + year}-{1986 + year}" for year in range(36)]),
+        ("x", [f"{1985 + year}-{1987 + year}" for year in range(36)]),
         ("x", [f"{('mars', 'mai', 'juin')[at % 3]} {2000 + at // 3}" for at in range(36)]),
         ("x", HOURS[:36].strftime("%H:%M")),
         ("x", MONTHS.month_name()),
@@ -105,10 +105,13 @@ def test_names_that_start_with_a_digit_are_a_header_above_unreadable_dates(read)
 
 
 @pytest.mark.parametrize("years", [range(2000, 2012), range(1995, 2024)])
-@pytest.mark.parametrize("mark", "-/")
-def test_fiscal_years_are_not_taken_for_months(years, mark):
-    with pytest.raises(ValueError, match="fiscal year"):
-        as_table(pd.DataFrame({"year": [f"{year}{mark}{(year + 1) % 100:02}" for year in years], "a": 1.5}))
+@pytest.mark.parametrize(("mark", "digits"), [("-", 2), ("/", 2), ("-", 4)])
+def test_fiscal_years_are_continued_as_they_are_written(write, years, mark, digits):
+    *past, following = (f"{year}{mark}{str(year + 1)[-digits:]}" for year in [*years, years.stop])
+    path = write(rows("when,a", past[::-1], A[: len(past)][::-1]))
+    for table in (as_table(path), as_table(read_table(path))):
+        assert table.series("a").to_dict() == dict(zip(years, A, strict=False))
+        assert table.forecast_frame(np.zeros((1, 1))).index.tolist() == [following]
 
 
 def test_day_first_dates_without_separators_are_not_sorted_as_numbers(read):
@@ -148,6 +151,15 @@ def test_tables_side_by_side_are_joined_only_if_they_share_their_times(read):
     with pytest.raises(ValueError, match=r"differ in row 1.*time='month.1'"):
         read(content)
     assert list(read(content, time="month.1", columns="b").times) == list(MONTHS.shift(2))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_years_across_the_header_may_run_either_way_above_flagged_values(read, order):
+    years, cells = range(2010, 2020), ["2000 b", ": ", *map(str, range(2002, 2009)), "2009 ep"]
+    lines = [["geo", *map(str, years[::order])], ["AA", *cells[::order]], ["BB", *cells[::order]]]
+    table = read("\n".join(map("\t".join, lines)))
+    assert (table.names, list(table.times)) == (["AA", "BB"], list(years))
+    np.testing.assert_array_equal(table.values[:, 1], [2000, np.nan, *range(2002, 2010)])
 
 
 YEARS = [f"{year},9" for year in range(1960, 2019)]

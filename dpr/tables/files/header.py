@@ -15,6 +15,8 @@ _METADATA = re.compile(r"(?i)(?:pre)?units?|code|cdid|published|remarks|.*\b(?:s
 
 def find_first_data(rows: list[Row], kinds: ColumnKinds) -> int | None:
     for first, row in enumerate(rows):
+        if len(row) > 1 and all(re.fullmatch("-+", cell) for cell in row):  # underlines, or no units
+            continue
         # A title can be a year or a date. It is short of values, and has a header under it.
         full = kinds.share_of_values(row) > 0.5
         if kinds.is_data(row) and (full or all(map(kinds.is_data, rows[first : first + 4]))):
@@ -40,8 +42,9 @@ def split_at_spaces(line: bytes, words: Row, kinds: ColumnKinds, first: Row) -> 
 
 def find_header(above: list[Row], kinds: ColumnKinds) -> Row:
     """The last row that names the most columns, unless it holds units. A title names few."""
-    if kinds.dates[:1] == [0]:  # such as "Published,2021-01-20", between a series' title and its values
-        above = above[:1] + [row for row in above[1:] if not _METADATA.fullmatch(row[0])]
+    # Rows such as "Published,2021-01-20" may lie between a series' title and its values.
+    labels = ("".join(cells_at(row, kinds.dates[:1])) for row in above)
+    above = [row for row, label in zip(above, labels, strict=True) if not _METADATA.fullmatch(label)] or above
     used = kinds.dates + kinds.numbers + kinds.text
     wide = [row for row in above[-5:] if 2 * sum(map(bool, cells_at(row, used))) >= len(used)]
 
@@ -63,5 +66,6 @@ def starts_with_names(rows: list[Row], kinds: ColumnKinds) -> bool:
     numbers = early.apply(pd.to_numeric, errors="coerce")
     names, low, high = numbers.iloc[0], numbers[1:].min(), numbers[1:].max()
     count_up = len(names) >= (2 if names.iloc[0] == 0 else 3) and (np.diff(names) == 1).all()
+    years_count_down = len(names) >= 3 and names.between(1800, 2100).all() and (np.diff(names) == -1).all()
     lie_apart = ((names < low - (high - low)) | (names > high + (high - low))).all()
-    return bool(count_up or (names.is_unique and lie_apart))
+    return bool(count_up or years_count_down or (names.is_unique and lie_apart))

@@ -25,7 +25,7 @@ _ZIP, _XLS = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 _PARQUET = re.compile(rb"PAR1[^\r\n]*(?:[\0\x15]|\Z)")  # and not a line of text that starts so
 _NOT_BZIP2 = re.compile(rb"BZh(?![1-9](?:1AY&SY|\x17))")
 # A header is too short to tell more apart: given the East Asian ones too, detectors take "°C" for Chinese.
-_ENCODINGS = ["ascii", "utf_8", "utf_16", "cp1252"]
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
 def read_file(path: str | Path, options: ReadOptions) -> tuple[pd.DataFrame, TextLayout | None, Notes]:
@@ -107,8 +107,8 @@ def _as_utf8(path: str | Path, data: bytes, encoding: str | None) -> tuple[bytes
     notes: Notes = ()
     if encoding:
         with parse_errors(path, f"text in {encoding}"):
-            text = data.decode(encoding)
-    else:
+            data = data.decode(encoding).removeprefix("\ufeff").encode()
+    elif not data.isascii():  # which is UTF-8 already
         # Scores garble short names. A sample of one character has none, so the first encoding to fit wins.
         match = from_bytes(
             data, steps=1, chunk_size=1, threshold=10, cp_isolation=_ENCODINGS, preemptive_behaviour=False
@@ -117,7 +117,7 @@ def _as_utf8(path: str | Path, data: bytes, encoding: str | None) -> tuple[bytes
             raise ValueError(f"{path} is not UTF-8, UTF-16 or Western European text; {advice}")
         if match.encoding == "cp1252":
             notes = (Note(Kind.LAYOUT, "Read the text as cp1252", f"if names look wrong, see {option}"),)
-        text = str(match)
-    if "\0" in text:
+        data = str(match).removeprefix("\ufeff").encode()
+    if b"\0" in data:
         raise ValueError(f"{path} holds zero bytes, so is not CSV, Parquet or Excel; {advice}")
-    return text.removeprefix("\ufeff").encode(), notes
+    return data, notes

@@ -81,9 +81,11 @@ def check_no_finer_series(timeline: Timeline, fits: Sequence[Fit], step: Step) -
 
 def check_merging(timeline: Timeline, step: Step, values: np.ndarray, places: np.ndarray) -> None:
     """Whole numbers may be amounts, which add up, or levels, which do not. Rows that share a place merge."""
+    if not are_whole(values):
+        return
     rows = np.flatnonzero(places >= 0)
     rows = rows[np.bincount(places[rows])[places[rows]] > 1]
-    if not len(rows) or not are_whole(values):
+    if not len(rows):
         return
     if timeline.dated and timeline.form.zone is None:
         rows = rows[~_in_a_clock_change(timeline.stamps[rows], places[rows], step)]

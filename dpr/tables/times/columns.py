@@ -10,6 +10,7 @@ from dpr.common.messages import argument
 from dpr.tables.notes import Kind, Note, Notes
 from dpr.tables.sequences import in_order
 from dpr.tables.times import signs
+from dpr.tables.times.fiscal_years import find_fiscal_years
 from dpr.tables.times.numeric_dates import find_numeric_form
 from dpr.tables.times.signs import AXIS_NAME, CLOCK_NAME, DATE_NAME
 from dpr.tables.values.number_format import numbers_or_nan
@@ -28,7 +29,7 @@ _PARTS = {  # what else each part of a time is called, where its numbers go no h
 def find_time_columns(whole: pd.DataFrame, others: Sequence[str]) -> tuple[list[str], Notes]:
     """No columns if the table has no time. `others` are known to hold something else."""
     frame = whole.drop(columns=list(others), errors="ignore") if others else whole
-    for rule in (_written_dates, _date_parts, _named_date, _named_axis):
+    for rule in (_written_dates, _date_parts, _named_date, _named_axis, _fiscal_years):
         if names := rule(frame):
             _check_copies(frame, names[0])
             return names, ()
@@ -104,6 +105,13 @@ def _named_axis(frame: pd.DataFrame) -> list[str]:
     """Durations, or numbers under a name such as "t" or "year"."""
     for name in [*filter(DATE_NAME.fullmatch, frame.columns), *frame.columns[:3]]:
         if frame[name].dtype.kind == "m" or (AXIS_NAME.fullmatch(name) and signs.runs_as_time(frame[name])):
+            return [name]
+    return []
+
+
+def _fiscal_years(frame: pd.DataFrame) -> list[str]:
+    for name in _not_numeric(frame):
+        if find_fiscal_years(sorted(set(signs.sample(frame[name])))):
             return [name]
     return []
 

@@ -29,6 +29,8 @@ _OTHER_TIME_NAME = re.compile(
 )
 _COUNTER_NAME = re.compile(r"#|(?i:index|idx|id|no\.?|row)")
 _TIME_OF_DAY = r"([01]?\d|2[0-4]):\d\d.*"
+# A spreadsheet's 24:00 arrives as a span of one day, or as the first day of its calendar.
+_END_OF_DAY = r"^(?:1 days?,?|1900-01-01)(?: 0?0:00:00)?$"
 _TIME_SHAPES = (  # of times that may be in no spelling that can be read
     r"(?:\D{0,12}|\d\d?\D{1,12})(?:19|20)\d\d(?:\D.{0,16})?",  # FY2011, janvier 2024
     r"\D{0,4}\d{1,4}[^\d:,]{1,2}\d\d?[^\d:,]{1,2}\d\d?(?:\D.{0,10})?",  # H31.4.1
@@ -40,9 +42,9 @@ _LIKE_A_TIME = re.compile("|".join(_TIME_SHAPES), re.IGNORECASE)
 
 
 def sample(column: pd.Series) -> list[str]:
-    cells = column.iloc[:: len(column) // 20 + 1].dropna()
-    if cells.empty:
-        cells = column.dropna().iloc[:20]
+    """Up to 20 cells from all over. They are fetched singly, as a strided slice copies a chunked column."""
+    spread = (column.iat[row] for row in range(0, len(column), len(column) // 20 + 1))
+    cells = [cell for cell in spread if pd.isna(cell) is not True] or column.dropna().iloc[:20].tolist()
     return [str(cell).strip() for cell in cells]
 
 
@@ -82,9 +84,7 @@ def is_hhmm(column: pd.Series) -> bool:
 
 
 def as_clocks(text: pd.Series) -> pd.Series:
-    """A spreadsheet's 24:00 arrives as a span of one day, or as the first day of its calendar."""
-    text = text.str.replace(r"^(?:1 days?,?|1900-01-01)(?: 0?0:00:00)?$", "24:00", regex=True)
-    return text.str.removeprefix("0 days ")
+    return text.str.replace(_END_OF_DAY, "24:00", regex=True).str.removeprefix("0 days ")
 
 
 def holds_clocks(column: pd.Series) -> bool:
@@ -94,8 +94,8 @@ def holds_clocks(column: pd.Series) -> bool:
         if is_hhmm(column):
             return True
         pattern = rf"(?=([01]?\d|2[0-4])\b)(\d+(\.0)?|{CLOCK}.*)"
-    cells = as_clocks(pd.Series(sample(column), dtype="string")).tolist()
-    return any(cells) and all(re.fullmatch(pattern, cell) for cell in cells)
+    cells = sample(column)
+    return any(cells) and all(re.fullmatch(f"{_END_OF_DAY}|(?:0 days )?{pattern}", cell) for cell in cells)
 
 
 def is_row_counter(column: pd.Series) -> bool:
@@ -151,14 +151,16 @@ def looks_like_times(column: pd.Series) -> bool:
     return 2 * len(words) > len(cells) and column.nunique() > 1
 
 
-def unreadable_time(cells: pd.Series, expected: str = "dates like 2024-01-31 18:00") -> ValueError:
+def unreadable_time(cells: pd.Series) -> ValueError:
     """The refusal of a time column, which shows the first of `cells`."""
     cell = str(cells.iloc[0])[:40]
     found = f"the time column {cells.name!r} holds {cell!r} in row {cells.index[0] + 1}"
     garbled = (
         "" if cell.isascii() else f"If that is garbled, name the encoding: {argument('encoding', 'gbk')}. "
     )
-    return ValueError(f"{found}, but should hold {expected}. {garbled}Otherwise, {time_advice()}")
+    return ValueError(
+        f"{found}, but should hold dates like 2024-01-31 18:00. {garbled}Otherwise, {time_advice()}"
+    )
 
 
 def time_advice() -> str:

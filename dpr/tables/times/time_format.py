@@ -15,6 +15,7 @@ from dpr.tables.read_options import ReadOptions
 from dpr.tables.sequences import are_whole
 from dpr.tables.times import signs
 from dpr.tables.times.date_order import find_date_order
+from dpr.tables.times.fiscal_years import FiscalYears, find_fiscal_years
 from dpr.tables.times.numeric_dates import find_numeric_form, from_numbers
 from dpr.tables.times.written_dates import CLOCK, PERIODS, WrittenDates, from_iso
 from dpr.tables.times.zones import find_zone
@@ -29,6 +30,7 @@ class TimeFormat:
     hhmm: bool = False  # whether the time of day is written 0100 or 1830
     date_order: str | None = None  # where the spelling has a choice of one
     zone: str | None = None
+    fiscal: FiscalYears | None = None
     coarser: tuple[str, ...] = ()  # periods, such as years among months, whose rows are not read
 
 
@@ -67,7 +69,7 @@ class TimeColumns:
             _check_unread(first.isna().to_numpy(), self.columns[0])
         if not rest and (self.numbers is not None or first.dtype.kind == "M"):
             return first, pd.Index(first)
-        text = _joined([first, *rest], self.day_parts(form.numeric_form), form.hhmm).rename(first.name)
+        text = _joined([first, *rest], self.day_parts(form.numeric_form), form.hhmm).rename(str(first.name))
         if text.isna().all():
             raise ValueError(f"the time column {first.name!r} is empty")
         times = from_iso(text)
@@ -83,11 +85,11 @@ def find_time_format(cells: TimeColumns, options: ReadOptions) -> tuple[TimeForm
     clocks = cells.columns[cells.day_parts(numeric_form) :]
     names = tuple(str(column.name) for column in cells.columns)
     form = TimeFormat(names, numeric_form, any(map(signs.is_hhmm, clocks[:1])), zone=options.timezone)
-    text, dates = cells.parsed(form)
+    _, dates = cells.parsed(form)
     if not isinstance(dates, WrittenDates):
         return form, ()
-    if len(names) == 1:
-        _check_not_fiscal_years(text, dates)
+    if len(names) == 1 and (fiscal := find_fiscal_years(dates.days[:100].tolist())):
+        return replace(form, fiscal=fiscal), (Note(Kind.LAYOUT, "Read the times as fiscal years"),)
     order, order_notes = find_date_order(dates, options)
     zone, zone_notes = (options.timezone, ()) if options.timezone else find_zone(dates, order)
     return replace(
@@ -101,7 +103,7 @@ def read_times(frame: pd.DataFrame, cells: TimeColumns, form: TimeFormat) -> Tim
     frame = frame.drop(columns=list(form.columns))
     coarser, notes = frame.iloc[:0], Notes()
     if isinstance(parsed, WrittenDates):
-        times: pd.Index = parsed.times(form.date_order)
+        times = form.fiscal.read(text) if form.fiscal else parsed.times(form.date_order)
         if form.coarser:
             skipped = np.any([parsed.rows_that_are(period) for period in form.coarser], axis=0)
             fact = f"Left out {counted(skipped.sum(), 'row')} of {'s and '.join(form.coarser)}s"
@@ -121,7 +123,7 @@ def read_times(frame: pd.DataFrame, cells: TimeColumns, form: TimeFormat) -> Tim
 def _note_rows_without_time(frame: pd.DataFrame, lacking: np.ndarray, name: object) -> Notes:
     rows = frame[lacking].dropna(how="all").index + 1
     if len(rows) > max(3, len(frame) / 10) or lacking.all():
-        where = f"{counted(lacking.sum(), 'row')}, first in row {frame.index[lacking.argmax()] + 1}"
+        where = f"{counted(lacking.sum(), 'row')}, first in row {frame.index[lacking][0] + 1}"
         raise ValueError(f"the column {name!r} has no time in {where}; fill it, or {signs.time_advice()}")
     if rows.empty:
         return ()
@@ -172,14 +174,6 @@ def _coarser_periods(dates: WrittenDates) -> tuple[str, ...]:
     if 2 * sum(counts.values()) <= len(dates.days) or counts[present[0]] < 3:
         return ()
     return tuple(present[1:])
-
-
-def _check_not_fiscal_years(text: pd.Series, dates: WrittenDates) -> None:
-    """2010-11 and 2011-12 would pass for months."""
-    spans = [re.fullmatch(r"(\d{4})[-/\u2013](\d\d|\d{4})", day) for day in dates.days[:100]]
-    consecutive = sum(int(span[2]) % 100 == (int(span[1]) + 1) % 100 for span in spans if span)
-    if consecutive > max(1, len(spans) / 2):
-        raise signs.unreadable_time(text.dropna(), "one year for each fiscal year, such as 2011 for 2011-12")
 
 
 def _check_not_day_first(column: pd.Series, numbers: np.ndarray) -> None:

@@ -27,6 +27,7 @@ def _number_pattern(mark: str) -> str:
 
 _WITH_MARK = {mark: _number_pattern(mark) for mark in _THOUSANDS}
 _NUMBER = re.compile("|".join([*_WITH_MARK.values(), "(?i:[-+]?inf(?:inity)?)"]))
+_DIGIT = re.compile(r"\d")
 _LIMIT = r"^[<≤>≥]=? ?([\d.,])"  # a value beyond what can be measured
 # Break in series, estimated, provisional, revised and so on. "m" and "bn" would be millions and billions.
 _FLAG_LETTERS = r"[cdefiprsuz][bcdefinprsuz]{0,2}|b[cdefiprsuz]{0,2}|[nEPR]"
@@ -72,7 +73,8 @@ def is_marker(cell: str) -> bool:
 def is_number(cell: str) -> bool:
     if _NUMBER.fullmatch(cell):
         return True
-    cell = unicodedata.normalize("NFKC", cell).strip()
+    if not _DIGIT.search(cell := unicodedata.normalize("NFKC", cell).strip()):
+        return False
     for pattern, plain in _RESPELLINGS.items():
         cell = re.sub(pattern, plain, cell)
     cell = re.sub(r"([.,]\d+)[kKMB]$", r"\1", cell)  # 1.25M; by itself, 3M is as likely a name
@@ -85,9 +87,8 @@ def parse_rows(rows: list[list[str]]) -> Parsed:
 
 
 def parse_columns(frame: pd.DataFrame, missing: tuple[str, ...]) -> Parsed:
-    cells = pa.chunked_array([], pa.large_string())
-    if frame.shape[1]:
-        cells = pa.concat_tables(pa.table([_as_text(column)], ["cell"]) for _, column in frame.items())[0]
+    columns = [pa.table([_as_text(column)], ["cell"]) for _, column in frame.items()]
+    cells = pa.concat_tables(columns)["cell"] if columns else pa.chunked_array([], pa.large_string())
     parsed = Parsed(*(np.empty(len(cells), dtype) for dtype in (float, np.uint8, np.uint8)))
     for start in range(0, len(cells), _BATCH):
         batch = slice(start, start + _BATCH)
