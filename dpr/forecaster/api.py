@@ -28,9 +28,16 @@ from dpr.forecaster.intervals import Levels, checked_levels
 from dpr.forecaster.mixture import MEMBERS, Mixture, fit_members
 from dpr.forecaster.networks import Blueprint, choose_device, shapes_checked
 from dpr.forecaster.pretrained import PRETRAINED, Pretrained, fitting
+from dpr.forecaster.reading import (
+    read_for_task,
+    read_own_series,
+    read_series_to_forecast,
+    read_with_new_series,
+    warn_of_new_notes,
+)
 from dpr.forecaster.run_writer import lock_run_folder
 from dpr.models import FIT_OPTIONS, MODELS
-from dpr.tables.notes import Kind, Note, TableWarning, warn_of_changes
+from dpr.tables.notes import warn_of_changes
 from dpr.tables.read_options import ReadOptions
 from dpr.tables.splits import PROTOCOLS
 from dpr.tables.table import ArrowTable, Table, as_table
@@ -83,9 +90,11 @@ class Forecaster:
         backend: str = "auto",
         **recipe: Any,
     ) -> None:
-        if lookback is None and isinstance(getattr(model, "lookback", None), int):
-            lookback = getattr(model, "lookback")  # noqa: B009
-        check_counts(horizon=horizon, lookback=1 if lookback is None else lookback)
+        own_lookback = getattr(model, "lookback", None)
+        if lookback is None and isinstance(own_lookback, int):
+            lookback = own_lookback
+        optional = {"lookback": lookback, "pretrained_windows": pretrained_windows}
+        check_counts(horizon=horizon, **{name: n for name, n in optional.items() if n is not None})
         check_size(horizon=horizon, lookback=lookback or 1)
         check_counts(0, seed=seed)
         check_choice((None, *PROTOCOLS), protocol=protocol)
@@ -96,7 +105,6 @@ class Forecaster:
             check_choice(dict.fromkeys(("auto", *MEMBERS, PRETRAINED, *MODELS)), model=model)
             model = "dprnet" if model == "auto" and protocol else model
         members = _members_of(model, pretrained)
-        check_counts(pretrained_windows=1 if pretrained_windows is None else pretrained_windows)
         self.pretrained = None if pretrained is None else str(pretrained)
         self.pretrained_windows = pretrained_windows
         network = model if members == (LONE_NETWORK,) else "dprnet"
@@ -108,8 +116,9 @@ class Forecaster:
         self.adapter = dict(adapter) if isinstance(adapter, Mapping) else bool(adapter)
         self.protocol, self.recipe = protocol, Recipe(**recipe)
         self.device, self.backend = choose_device(device), backend
-        attached = {} if self.adapter is True else None if self.adapter is False else self.adapter
-        self._blueprint = Blueprint(network, self.model_options, attached, wide_patches="dprnet" in members)
+        self._blueprint = Blueprint(
+            network, self.model_options, self.adapter, wide_patches="dprnet" in members
+        )
         self._task = Task(self.horizon, lookback and int(lookback), members, protocol, None, self.device)
         self._state: Fitted | None = None  # replaced whole, so a fit that fails leaves the last one usable
 
@@ -165,7 +174,7 @@ class Forecaster:
         started = time.perf_counter()
         levels = checked_levels(level)
         name = Path(data).name if name is None and isinstance(data, str | Path) else name
-        table = self._as_table(data, None, ReadOptions(**reading))
+        table = read_for_task(self._task, data, None, ReadOptions(**reading))
         if not (progress or isinstance(data, Table)):  # or else they are printed
             warn_of_changes(table.notes)
         dataset = prepare(table, replace(self._task, name=name))
@@ -193,20 +202,16 @@ class Forecaster:
         `options` are the keyword arguments of `dpr.PCR` and of its `fit`, such as `experts` and `joint`.
         """
         _ = self.network  # raises if there is none to correct
-        dataset, options = self.prepare(data), {"seed": self.seed, **options}
-        return self._copy_with(
-            pcr_fitting.fit(self._fitted, dataset, self._batch_size(self.columns), options)
-        )
+        dataset, batch_size = self.prepare(data), self._batch_size(self.columns)
+        options = {"seed": self.seed, **options}
+        return self._copy_with(pcr_fitting.fit(self._fitted, dataset, batch_size, options))
 
     def add_channels(self, data: Data, **reading: Any) -> Self:
         """Return a copy that also forecasts the columns of `data` that are new. Needs `fit_pcr`.
 
         Each gets its weights from one solve on the training rows. The experts stay as they are.
         """
-        fitted, table = (
-            self._fitted,
-            _with_columns(self.read(data, new_columns=True, **reading), self.columns),
-        )
+        fitted, table = self._fitted, self.read(data, new_columns=True, **reading)
         channels = pcr_fitting.with_new_channels(fitted, prepare(table, fitted.task).channels)
         dataset = prepare(as_table(table, channels.names), fitted.task, channels)
         batch_size = self._batch_size(channels.names)
@@ -218,7 +223,7 @@ class Forecaster:
         A `level` of 80 adds, for the column "load", the columns "load-lo-80" and "load-hi-80"; a list adds
         a pair for each. A mixture takes any series, and forecasts each from its own last value.
         """
-        table = self._warned(self.read_for_forecast(data, **reading), data)
+        table = warn_of_new_notes(self._fitted, self.read_for_forecast(data, **reading), data)
         return prediction.frame(self._fitted, table, checked_levels(level))
 
     def evaluate(
@@ -230,7 +235,8 @@ class Forecaster:
         Test or validation rows are refused unless they are later than those that the model learned from.
         A list of levels gives "coverage-80" and so on.
         """
-        table, levels = self._warned(self.read(data, **reading), data), checked_levels(level)
+        table = warn_of_new_notes(self._fitted, self.read(data, **reading), data)
+        levels = checked_levels(level)
         scores, held = evaluation.evaluate(self._fitted, table, split, levels, self._batch_size(table.names))
         key = "coverage" if isinstance(level, Real) else "coverage-{:g}"
         return scores | {key.format(each): held.get(f"{each:g}", float("nan")) for each in levels}
@@ -241,7 +247,7 @@ class Forecaster:
         The columns are "origin", which is the time of the last row that a forecast was made from, "time",
         "series", "actual" and "forecast".
         """
-        table = self._warned(self.read(data, **reading), data)
+        table = warn_of_new_notes(self._fitted, self.read(data, **reading), data)
         return evaluation.backtest(self._fitted, table, split, self._batch_size(table.names))
 
     def summary(self) -> str:
@@ -281,37 +287,12 @@ class Forecaster:
 
         `new_columns` reads all the others too, or those that `columns` names.
         """
-        names, options = None if new_columns else self.columns, replace(self._fitted.reading, **reading)
-        if new_columns and not options.id:  # a long table's channels are its series, and not its columns
-            chosen = options.columns if "columns" in reading else None
-            options = replace(options, columns=chosen and (*self.columns, *chosen))
-        return _with_columns(self._as_table(data, names, options), names or ())
+        read = read_with_new_series if new_columns else read_own_series
+        return read(self._fitted, data, reading)
 
     def read_for_forecast(self, data: Data, **reading: Any) -> Table:
         """Read what `predict` forecasts: the model's columns or, for a mixture, all series in `data`."""
-        fitted, options = self._fitted, replace(self._fitted.reading, **reading)
-        takes_any_series = not fitted.task.lone_network
-        if takes_any_series and "columns" in reading:
-            return self._as_table(data, None, options)
-        found, notes = [], []
-        try:
-            table = self._as_table(data, None, options)
-            found = table.names
-        except ValueError as error:  # the fault may be in a column that the run does not need
-            if not options.columns:
-                notes.append(Note(Kind.LEFT_OUT, f"Left out any new series, since {error}"))
-        known = {*self.columns, *fitted.left_out}
-        names, new = self.columns, [name for name in found if name not in known]
-        if takes_any_series:
-            names += new
-        elif new:
-            fact = f"Left out {listed(new)}: a network forecasts only the series that it was fitted on"
-            notes.append(Note(Kind.LEFT_OUT, fact))
-        # Otherwise it is read again by name: a column may be there, but look like text or row numbers.
-        table = self._as_table(table if set(found) == set(names) else data, names, options)
-        if not (takes_any_series and table.names):
-            table = _with_columns(table, names)
-        return replace(table, notes=(*table.notes, *notes))
+        return read_series_to_forecast(self._fitted, data, reading)
 
     def prepare(self, data: Data, **reading: Any) -> Dataset:
         """Cut `data` into training, validation and test windows, with this model's columns and scaling."""
@@ -392,10 +373,6 @@ class Forecaster:
             raise RuntimeError("this Forecaster has no model yet: call fit, or use Forecaster.load")
         return self._state
 
-    def _as_table(self, data: Data, names: Sequence[str] | None, options: ReadOptions) -> Table:
-        table = as_table(data, names, options=options, as_benchmark=self.protocol is not None)
-        return table if self._task.lone_network else table.from_first_value()
-
     def _train(
         self, data: Dataset, progress: bool, checkpoint: Path | None, resume: bool
     ) -> tuple[nn.Module | None, History]:
@@ -406,10 +383,8 @@ class Forecaster:
         network = self._build(data.training.lookback, len(data.channels.names))
         with shapes_checked(network, data.training):
             _announce(data, progress)
-            history = train(
-                network, data.training, data.validation, self.recipe, progress, checkpoint, resume
-            )
-        return network, history
+            parts = data.training, data.validation
+            return network, train(network, *parts, self.recipe, progress, checkpoint, resume)
 
     def _build(self, lookback: int, channels: int) -> nn.Module:
         return self._blueprint.build(lookback, self.horizon, channels, self.device, self.backend)
@@ -421,13 +396,6 @@ class Forecaster:
         other = copy.copy(self)
         other._state = state
         return other
-
-    def _warned(self, table: Table, data: Data) -> Table:
-        """Warn of what reading did to `data` and not to `fit`'s table, such as averaging hours into days."""
-        for note in () if isinstance(data, Table) else table.notes:
-            if note.kind != Kind.LAYOUT and note.fact not in self._fitted.notes:
-                warnings.warn(str(note), TableWarning, stacklevel=3)
-        return table
 
 
 def _members_of(model: str | nn.Module, pretrained: str | Path | None) -> tuple[str, ...]:
@@ -450,9 +418,3 @@ def _announce(data: Dataset, progress: bool) -> None:
         print(*summary.what_was_read(data.facts, data.channels.names), sep="\n", file=sys.stderr)
     elif not progress and data.left_out:
         warnings.warn(f"columns left out, for too few values: {listed(data.left_out)}", stacklevel=4)
-
-
-def _with_columns(table: Table, names: Sequence[str]) -> Table:
-    if absent := pd.Index(names).difference(table.names, sort=False).tolist():
-        raise ValueError(f"the data lacks columns that the model was fitted on: {listed(absent)}")
-    return table

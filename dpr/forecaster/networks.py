@@ -25,7 +25,7 @@ class Blueprint:
 
     model: str | nn.Module
     options: dict[str, Any]  # a built-in model's
-    adapter: dict[str, Any] | None  # `attach_dpr`'s options, if DPR is to be attached
+    adapter: dict[str, Any] | bool  # whether DPR is to be attached, or `attach_dpr`'s options for it
     wide_patches: bool = False  # so that a look-back past 96 rows costs no more than 96
 
     def __post_init__(self) -> None:
@@ -40,7 +40,7 @@ class Blueprint:
     @property
     def name(self) -> str:
         name = self.model if isinstance(self.model, str) else type(self.model).__name__
-        return name if self.adapter is None else f"{name} + DPR"
+        return name if self.adapter is False else f"{name} + DPR"
 
     def build(
         self, lookback: int, horizon: int, channels: int, device: torch.device, backend: str
@@ -52,10 +52,10 @@ class Blueprint:
             network = MODELS[self.model](lookback, horizon, channels, **self.options, **patches)
         else:
             network = copy_module(self.model)
-        if self.adapter is not None:
+        if self.adapter is not False:
             from dpr.adapter import attach_dpr
 
-            attach_dpr(network, **self.adapter)
+            attach_dpr(network, **({} if self.adapter is True else self.adapter))
         if backend != "auto":
             for layer in dpr_layers(network):
                 layer.backend = backend

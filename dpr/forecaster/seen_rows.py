@@ -18,6 +18,8 @@ from dpr.forecaster.dataset import Dataset
 from dpr.tables.table import Table
 from dpr.training.windows import Windows
 
+_OWN_TABLE = "give the table that the run was last fitted on, with any newer rows at its end"
+
 
 @dataclass(frozen=True)
 class Seen:
@@ -50,13 +52,11 @@ def check_unseen(fits: Sequence[Seen], windows: Windows, table: Table, part: str
     """Raise unless the targets of `windows`, the "test" or "validation" `part` of `table`, are unseen."""
     for seen in fits:
         if problem := _problem(seen, windows, table, part):
-            raise ValueError(
-                f"{problem}; give the table that the run was last fitted on, with any newer rows at its end, "
-                f"or {advice}"
-            )
+            raise ValueError(f"{problem}, or {advice}")
 
 
 def _problem(seen: Seen, windows: Windows, table: Table, part: str) -> str | None:
+    """Why the rows cannot be scored, and which table to give instead."""
     scored = windows.target_rows
     if seen.is_start_of(windows.series):
         learned = seen.before_test if part == "test" else seen.training
@@ -64,13 +64,13 @@ def _problem(seen: Seen, windows: Windows, table: Table, part: str) -> str | Non
             return None
         return (
             f"rows {scored.start + 1:,} to {min(learned, scored.stop):,} would be scored as {part} rows, "
-            "but the model has learned from them"
+            f"but the model has learned from them; {_OWN_TABLE}"
         )
     unknown = f"the model may have learned from the {part} rows: the table does not start with the run's rows"
     if seen.time_kind is None:
-        return f"{unknown}, and the run holds no times to compare"
+        return f"{unknown}, and the run holds no times to compare; {_OWN_TABLE}"
     if (kind := _time_kind(table)) != seen.time_kind:
-        return f"{unknown}, and it has {kind or 'no times'} where the run has {seen.time_kind}"
+        return f"{unknown}, and it has {kind or 'no times'} where the run has {seen.time_kind}; {_OWN_TABLE}"
     last_times = seen.last_validated if part == "test" else seen.last_trained
     too_early = [
         name
@@ -78,7 +78,10 @@ def _problem(seen: Seen, windows: Windows, table: Table, part: str) -> str | Non
         if last is not None and min(_span(table, name, scored), default=np.inf) <= last
     ]
     if too_early:
-        return f"the {part} rows of {listed(too_early)} are not later than those that the model learned from"
+        return (
+            f"the {part} rows of {listed(too_early)} are not later than those that the model learned from; "
+            "give a table in which those series go on for longer"
+        )
     return None
 
 

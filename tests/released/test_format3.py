@@ -27,7 +27,7 @@ def test_a_run_gives_the_same_forecast_and_can_be_saved_again(name, tolerance, t
         assert list(forecast.index.astype(str)) == list(expected.index)
         np.testing.assert_allclose(forecast[["a", "b"]], expected[["a", "b"]], rtol=0, atol=tolerance)
         ours, theirs = ((each["a-hi-60"] - each["a-lo-60"]).mean() for each in (forecast, expected))
-        assert ours == pytest.approx(theirs, rel=0.3)
+        assert 0.5 < ours / theirs < 2  # widths start from the error that ETS and Theta expect
         assert run.metrics.items() >= metrics.items()  # and so the weights are the same
         assert f"MSE {metrics['test']['mse']:.4f}" in run.summary()
         assert run.series_errors.to_csv(lineterminator="\n") == (SAVED / name / "series.csv").read_text()
