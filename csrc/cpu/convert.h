@@ -114,7 +114,12 @@ DPR_INLINE void read_row(const T* from, Index count, Index step, float* to) {
     const Vec same = load_some(from, kLanes, 0);
     for (; i + kLanes <= count; i += kLanes) store(to + i, same);
   }
-  for (; i < count; i += kLanes) store(to + i, load_some(from + i * step, count - i, step));
+  if constexpr (std::is_same_v<T, float>) {  // only a conversion is worth gathering a vector for
+    if (i < count) store(to + whole_vectors(count) - kLanes, Vec{});
+    _Pragma("GCC unroll 4") for (; i < count; ++i) to[i] = from[i * step];
+  } else {
+    for (; i < count; i += kLanes) store(to + i, load_some(from + i * step, count - i, step));
+  }
 }
 
 template <class T>
@@ -124,7 +129,11 @@ DPR_INLINE void write_row(const float* from, Index count, T* to, Index step) {
     _Pragma("GCC unroll 4") for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
     if (0 < i && i < count) return store(to + count - kLanes, load(from + count - kLanes));  // as in read_row
   }
-  for (; i < count; i += kLanes) store_some(to + i * step, load(from + i), count - i, step);
+  if constexpr (std::is_same_v<T, float>) {
+    _Pragma("GCC unroll 4") for (; i < count; ++i) to[i * step] = from[i];
+  } else {
+    for (; i < count; i += kLanes) store_some(to + i * step, load(from + i), count - i, step);
+  }
 }
 
 // A matrix inside a tensor. Element (row, column) is at offset + row * row_step + column * column_step.
