@@ -93,6 +93,7 @@ PYBIND11_MODULE(_cpu, m) {
 #else
   m.attr("has_openmp") = false;
 #endif
+  m.attr("has_bf16") = has_bf16_instructions();
   m.attr("bf16_is_faster") = bf16_is_faster();
   m.def("instruction_sets", [] {
     py::list names;

@@ -1,4 +1,4 @@
-"""A mask, a state and top_k, in each way that csrc/dpr/cpu/plan.h cuts a call."""
+"""A mask, a state, top_k and packed sequences, in each way that csrc/dpr/cpu/plan.h cuts a call."""
 
 import pytest
 import torch
@@ -18,6 +18,16 @@ PLANS = {
     "folded, copied": ((9, 13, 269), (1, 1), 19),
     "sliced": ((5, 7, 528), (2, 4), 67),
     "sliced, copied": ((5, 7, 517), (2, 4), 67),
+}
+
+# The sequences' lengths, d, the widths and d_c.
+PACKINGS = {
+    "ragged, across tiles": ([0, 3, 151, 1, 0, 48, 96, 2, 29, 0], 48, (2, 9), 19),
+    "ragged, copied": ([97, 1, 1, 0, 130, 5], 21, (3, 16), 19),
+    "gaps that end a tile early": ([1, 2, 0, 1] * 40 + [70], 16, (3, 63), 19),
+    "folded": ([5, 0, 130, 1], 32, (1,), 19),
+    "sliced": ([7, 0, 1, 22, 2], 528, (2, 4), 67),
+    "too many gaps to slice": ([1] * 300, 259, (15,), 256),
 }
 
 
@@ -61,12 +71,26 @@ def test_a_state_gives_the_end_of_the_whole_sequence(plan, new, set_threads):
     (sequences, _, channels), widths, context = PLANS[plan]
     shape = (sequences if new < 4 else 2, 17 + new, channels)
     call = make_call(shape, widths, context, causal=True, masked=True, return_routing=True, backend="cpu")
+    call["mask"][:, 16:18] = True  # a stream skips padding at the ends of a chunk
     set_threads(2)
     whole = fused_dpr(**call)
     x, mask = call.pop("x"), call.pop("mask")
     *_, state = fused_dpr(x[:, :17], mask=mask[:, :17], return_state=True, **call)
     end = fused_dpr(x[:, 17:], mask=mask[:, 17:], state=state, **call)
     assert_close(dict(zip("yr", end, strict=True)), {"y": whole[0][:, 17:], "r": whole[1][:, 17:]})
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"causal": True, "masked": True, "top_k": 3}], ids=["plain", "causal, mask and top_k"]
+)
+@pytest.mark.parametrize("packing", PACKINGS)
+def test_packed_sequences(packing, options, set_threads):
+    lengths, channels, widths, context = PACKINGS[packing]
+    cu_seqlens = torch.tensor([0, *lengths]).cumsum(0)
+    call = make_call((1, sum(lengths), channels), widths, context, cu_seqlens=cu_seqlens, **options)
+    expected = exact(call)
+    set_threads(2)
+    assert_close(run(call, "cpu"), expected)
 
 
 @pytest.mark.parametrize("tokens", [1, 50, 203])

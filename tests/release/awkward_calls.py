@@ -57,6 +57,9 @@ def dpr_call():
     call = make_call(shape, widths, context, patterns, **options)
     if options["causal"] and max(widths) > 1 and coin():
         call["state"] = torch.ones(shape[0], max(widths) - 1, shape[2])
+    elif shape[0] == 1 and coin():
+        starts = sorted(draw.randint(0, shape[1]) for _ in range(size(300) - 1))
+        call["cu_seqlens"] = torch.tensor([0, *starts, shape[1]]).to(draw.choice([torch.int32, torch.int64]))
     trained = draw.choice([0, 0.2, 0.8, 1, 1])
     tensors = [any_layout(tensor.detach().to(draw.choice(dtypes))) for tensor in named_tensors(call).values()]
     if "state" in call:  # the last tensor, which must have x's dtype
@@ -85,6 +88,7 @@ def ridge_call():
 
 if __name__ == "__main__":
     cpu.KEPT_FLOATS = 0  # a kept workspace would hide overruns, and keep the last call's poisoned gaps
+    cpu.bf16_products = True  # builds and CPUs without them take no notice
     ops = (dpr_call, run, fused_dpr), (ridge_call, problems.run, sparse_ridge_solve)
     for draw_call, forward_and_backward, op in ops * int(sys.argv[1]):
         torch.set_num_threads(1)
