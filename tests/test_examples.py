@@ -54,7 +54,7 @@ def test_pcr_on_chronos(run, monkeypatch):
     model = zoo.build("chronos-Bolt").model.eval()
     monkeypatch.setattr(pipeline, "from_pretrained", lambda name: pipeline(model))
     errors = run("pcr_on_chronos")["errors"]
-    assert [after < before for before, after in errors.values()] == [True] * 3
+    assert (errors["with PCR"] < errors["without PCR"]).tolist() == [True] * 3
 
 
 def test_table_to_forecast(run):

@@ -62,6 +62,7 @@ class Tap:
     univariate = (
         False  # whether the model takes rows [B, L], and has one horizon that targets may fall short of
     )
+    recent_steps = 0  # inputs that join the head's features; a correction that 0.2.0 saved has none
     _fixed_lookback = False
 
     def __init__(

@@ -93,14 +93,13 @@ class Fit:
     def finish(self) -> FitRecord:
         """Give the kept correction its strengths, or zeros if it fails on held-out rows."""
         judge, frozen = self.judge, self.scores[0].whole
-        held_out = judge.held_out_error(self.scores)
-        if judge.ratio(held_out, frozen.error) > 1 and self.rounds[self.kept_round].joint:
+        held_out = judge.held_out(self.scores)
+        if held_out.harms and self.rounds[self.kept_round].joint:
             self.kept, self.kept_round = self._without_joint
-            held_out = judge.held_out_error(self.scores[: sum(not each.joint for each in self.rounds)])
-        held_out_ratio = judge.ratio(held_out, frozen.error)
+            held_out = judge.held_out(self.scores[: sum(not each.joint for each in self.rounds)])
 
         (backbone, correction), score = self.kept, self.scores[self.kept_round].whole
-        strengths = judge.strengths(score) * (held_out_ratio <= 1)
+        strengths = judge.strengths(score) * (not held_out.harms)
         correction.alpha = strengths.to(correction.up)
         training = dataclasses.replace(self.training, backbone=backbone.requires_grad_(False))
         if self.bank.gated:
@@ -115,9 +114,9 @@ class Fit:
             by_row=training.named_rows,
             frozen_validation_mse=_mse(frozen.error, frozen),
             validation_mse=_mse(error, frozen),
-            held_out_mse=_mse(held_out, frozen),
+            held_out_mse=_mse(held_out.error, frozen),
             mse_ratio=judge.ratio(error, frozen.error),
-            held_out_mse_ratio=held_out_ratio,
+            held_out_mse_ratio=held_out.mse_ratio,
             per_series=judge.per_series,
             series_mse=_series_mse(training.channels, frozen, error),
         )
@@ -190,8 +189,8 @@ def fit_newcomers(
     enough = scores.whole.windows >= _LEAST_HELD_OUT
     tested = enough & torch.isin(torch.arange(channels), torch.tensor(new)).to(enough)
     scores = Scores(*(half.only(tested) for half in scores))
-    whole = scores.whole
-    strengths = judge.strengths(whole) * (judge.ratio(judge.held_out_error([scores]), whole.error) < 1)
+    whole, held_out = scores.whole, judge.held_out([scores])
+    strengths = judge.strengths(whole) * (held_out.mse_ratio < 1 and not held_out.harms)
     correction.alpha = strengths.to(correction.up)
     errors = _series_mse(source.channels, whole, whole.error_at(strengths))
     untested = [source.channels[index] for index in new if not enough[index]]

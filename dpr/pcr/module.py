@@ -331,6 +331,7 @@ class PCR(nn.Module):
             "channels": self.channels,
             "report": dataclasses.asdict(self._record) if self._record else {},
             "normalises": self._tap.normalises,  # measured again, on other windows, it might differ
+            "recent_steps": self._tap.recent_steps,
         }
         return torch.frombuffer(bytearray(json.dumps(state).encode()), dtype=torch.uint8).clone()
 
@@ -340,6 +341,8 @@ class PCR(nn.Module):
             raise ValueError(f"the state is of a PCR with {saved['options']}, not {self.options}")
         self.channels, self._record = tuple(saved["channels"]), FitRecord.from_json(saved["report"])
         self._tap.normalises = saved.get("normalises", self._tap.normalises)
+        if self._record:
+            self._tap.recent_steps = saved.get("recent_steps", 0)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Pickles of 0.2.0 and earlier hold the report, and the names that `for_series` was given."""

@@ -4,6 +4,7 @@ import inspect
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dpr.hosts import model_output
@@ -14,12 +15,21 @@ from dpr.hosts.scales import OwnScaler
 from dpr.hosts.tap import Reading, Tap, conditions_of
 
 GapTap = Tap  # its name in saved pickles
+_RECENT_STEPS = 192
 
 
 class ChronosTap(Tap):
-    """Chronos-Bolt and Chronos-2 map rows [B, L] to quantiles [B, Q, H]. A row is read as one channel."""
+    """Chronos-Bolt and Chronos-2 map rows [B, L] to quantiles [B, Q, H]. A row is read as one channel.
+
+    Its features are what enters the head, then its last inputs and its median forecast. Those let a
+    correction trade the model's forecast for a linear one, which the head's input alone cannot express.
+    """
 
     univariate = True
+
+    def __init__(self, model: nn.Module, head: Heads | None) -> None:
+        super().__init__(model, head)
+        self.recent_steps = _RECENT_STEPS
 
     def read(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Reading:
         output, quantiles, (hidden,) = self._run(unwrap(model)[1], args, kwargs)
@@ -35,8 +45,14 @@ class ChronosTap(Tap):
         def with_forecast(forecast: Tensor) -> Any:
             return model_output.with_tensor(output, self._key, _shifted(quantiles, median, forecast)[..., 0])
 
-        features = hidden.flatten(1)[:, None]
-        return Reading(median, features, scale, with_forecast, conditions, quantiles, config.quantiles)
+        features = hidden.flatten(1)
+        if self.recent_steps:
+            inputs = F.pad(context.where(observed, torch.nan), (self.recent_steps, 0), value=torch.nan)
+            values = torch.cat([inputs[:, -self.recent_steps :], median[..., 0]], 1)
+            features = torch.cat([features, ((values - inputs[:, -1:]) / scale).nan_to_num()], 1)
+        return Reading(
+            median, features[:, None], scale, with_forecast, conditions, quantiles, config.quantiles
+        )
 
     def paths(self, model: nn.Module) -> int:
         return len(pretrained_model(model).chronos_config.quantiles)
@@ -71,7 +87,7 @@ class MixerTap(Tap):
         return Reading(forecast, features, scale, with_forecast, conditions, quantiles, levels)
 
 
-_PRETRAINED: dict[str, type[Tap]] = {
+_PRETRAINED: dict[str, type[ChronosTap | MixerTap]] = {
     "ChronosBoltModelForForecasting": ChronosTap,
     "Chronos2Model": ChronosTap,
     "PatchTSMixerForPrediction": MixerTap,

@@ -46,11 +46,14 @@ class Score(NamedTuple):
         best = (self.agreement / self.size).where(known, torch.nan)
         trust = self.windows / (self.windows + _POOL_WINDOWS)
         shrunk = torch.lerp(best.clamp(0, 1).nanquantile(0.5), best, trust)
-        # The squared error is no worse up to twice the best strength. The quantile loss is convex in the
-        # strength, so it is no worse all the way from 0 to the last step at which it is no worse.
-        steps = torch.linspace(0, 1, _ALPHA_STEPS + 1, dtype=best.dtype, device=best.device)
-        safe = (steps * (self.quantile_losses <= self.quantile_losses[:, :1])).amax(1)
-        return shrunk.minimum(2 * best).minimum(safe).clamp(min=0).nan_to_num()
+        # The squared error is no worse up to twice the best strength. Stopping where the quantile loss is
+        # least, and not where it is merely no worse, leaves a margin for new data.
+        falling = self.quantile_losses.diff(dim=1) <= 0  # the loss is convex, so it falls and then rises
+        limit = falling.sum(1).double() / _ALPHA_STEPS
+        return shrunk.minimum(2 * best).minimum(limit).clamp(min=0).nan_to_num()
+
+    def quantile_loss_at(self, alpha: Tensor) -> Tensor:
+        return self.quantile_losses.gather(1, (alpha * _ALPHA_STEPS).round().long()[:, None])[:, 0]
 
     def error_at(self, alpha: Tensor) -> Tensor:
         gain = alpha * (2 * self.agreement - alpha * self.size)
@@ -64,6 +67,18 @@ class Scores(NamedTuple):
     @property
     def whole(self) -> Score:
         return Score(*map(torch.add, self.earlier, self.later))
+
+
+class HeldOut(NamedTuple):
+    """The errors on windows that had no say in the choice of the round or the strengths."""
+
+    error: Tensor  # [C]
+    mse_ratio: float
+    quantile_loss_ratio: float  # 1 for a point forecast
+
+    @property
+    def harms(self) -> bool:
+        return max(self.mse_ratio, self.quantile_loss_ratio) > 1
 
 
 class Judge(NamedTuple):
@@ -89,14 +104,17 @@ class Judge(NamedTuple):
         ratios = [self.ratio(self.least_error(score), rounds[0].error) for score in rounds]
         return ratios.index(min(ratios))
 
-    def held_out_error(self, rounds: Sequence[Scores]) -> Tensor:
-        """[C]: the squared error if each half takes the round and strengths that the other chooses."""
+    def held_out(self, rounds: Sequence[Scores]) -> HeldOut:
+        """Let each half take the round and the strengths that the other half chooses."""
         earlier, later = zip(*rounds, strict=True)
-        errors = []
+        frozen = rounds[0].whole
+        error, loss = torch.zeros_like(frozen.error), torch.zeros_like(frozen.error)
         for tuning, judging in ((earlier, later), (later, earlier)):
             best = self.best_round(tuning)
-            errors.append(judging[best].error_at(self.strengths(tuning[best])))
-        return errors[0] + errors[1]
+            strengths = self.strengths(tuning[best])
+            error += judging[best].error_at(strengths)
+            loss += judging[best].quantile_loss_at(strengths)
+        return HeldOut(error, self.ratio(error, frozen.error), self.ratio(loss, frozen.quantile_losses[:, 0]))
 
 
 @torch.no_grad()

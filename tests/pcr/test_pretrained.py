@@ -32,11 +32,14 @@ def median(output):
 
 def corrected_chronos(model):
     """Fitted to lift one series by a deviation, and lower the other. Some contexts have gaps."""
-    context = torch.randn(64, L) * (1 + torch.rand(64, 1))
-    targets = median(model(context)) + SIGNS * context.std(1, keepdim=True)
-    context[0, :9], context[1, 5] = torch.nan, torch.nan
-    pcr, batches = PCR(model, experts=2), [(context, targets, SERIES)]
-    pcr.fit(batches, batches, rounds=1)
+    batches = []
+    for _ in range(4):  # more rows than features, or the correction would magnify rounding
+        context = torch.randn(64, L) * (1 + torch.rand(64, 1))
+        targets = median(model(context)) + SIGNS * context.std(1, keepdim=True)
+        context[0, :9], context[1, 5] = torch.nan, torch.nan
+        batches.append((context, targets, SERIES))
+    pcr = PCR(model, experts=2)
+    pcr.fit(batches, batches[-1:], rounds=1)
     return pcr, context, targets
 
 
@@ -73,7 +76,7 @@ def test_chronos_keeps_its_output_and_every_quantile_moves_alike(host):
         assert pcr(torch.full((1, L), torch.nan), series="up").quantile_preds.isfinite().all()
 
 
-def test_the_strength_stops_where_the_quantile_loss_would_be_worse():
+def test_the_strength_stops_where_the_quantile_loss_is_least():
     model, context = build("chronos-Bolt"), torch.randn(1, L).repeat(200, 1)
     frozen, levels = model(context), model.chronos_config.quantiles
     spread = frozen.quantile_preds.std(1).mean()
@@ -88,7 +91,7 @@ def test_the_strength_stops_where_the_quantile_loss_would_be_worse():
 
     alpha = pcr.alpha
     assert 0 < alpha < 0.5
-    assert loss(alpha) <= loss(0) < loss(alpha + 0.05)
+    assert loss(alpha) <= min(loss(0), loss(alpha - 0.05), loss(alpha + 0.05))
 
 
 def test_rare_spikes_in_training_do_not_decide_the_correction_of_quantiles():
@@ -97,6 +100,15 @@ def test_rare_spikes_in_training_do_not_decide_the_correction_of_quantiles():
     pcr = PCR(model, experts=1)
     pcr.fit([(context, targets + spikes)], [(context, targets)], rounds=1)
     assert pcr.alpha > 0.9  # least squares would learn a shift of 21
+
+
+def test_a_correction_of_chronos_can_repeat_the_last_inputs():
+    """Noise is more than the head's few features can hold."""
+    model, (training, validation) = build("chronos-Bolt"), torch.randn(2, 300, L)
+    pcr = PCR(model, routing="global")
+    pcr.fit([(training, training[:, -H:])], [(validation, validation[:, -H:])], rounds=1)
+    pcr.correction.alpha.fill_(1)  # which a random model's quantiles do not allow
+    assert (median(pcr(validation)) - validation[:, -H:]).square().mean() < 0.1
 
 
 def test_chronos_takes_a_shorter_horizon_and_refuses_a_joint_fit():
@@ -116,7 +128,8 @@ def test_chronos_bolts_pipeline_is_corrected_past_the_models_horizon():
     pipeline = zoo.library("chronos").ChronosBoltPipeline
     horizon, contexts = pcr.chronos_config.prediction_length, [context[2], context[3, 3:]]
     both = pipeline(pcr.for_series(["up", "down"])).predict(contexts, horizon + 5)
-    torch.testing.assert_close(both[:1, :, :horizon], pcr(context[2:3], series="up").quantile_preds)
+    context[3, :3] = torch.nan
+    torch.testing.assert_close(both[..., :horizon], pcr(context[2:4], series=["up", "down"]).quantile_preds)
     for row, name in enumerate(["up", "down"]):
         padded = nn.functional.pad(contexts[row], (L - len(contexts[row]), 0), value=torch.nan)
         alone = pipeline(pcr.for_series(name)).predict(padded, horizon + 5)

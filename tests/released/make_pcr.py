@@ -7,6 +7,7 @@ A pickle of a library's model needs that library's version, so each backbone is 
 
 import gzip
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
@@ -32,8 +33,11 @@ def saved(host):
         pcr.fit(batches, batches, rounds=1)
     assert pcr.alpha > 0
     x = x[:2].clone()
+    with tempfile.TemporaryDirectory() as folder:
+        pcr.save_correction(path := Path(folder, "pcr.safetensors"))
+        file = path.read_bytes()
     y, pcr.backbone = pcr(x)[0], None
-    return {"pcr": pcr, "backbone": model.state_dict(), "x": x, "y": y}
+    return {"pcr": pcr, "file": file, "backbone": model.state_dict(), "x": x, "y": y}
 
 
 if __name__ == "__main__":

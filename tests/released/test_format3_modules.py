@@ -41,9 +41,15 @@ def test_a_correction_file_gives_the_same_numbers_and_can_be_saved_again(tmp_pat
 
 @pytest.mark.filterwarnings("error::dpr.pcr.UncorrectedWarning")
 @pytest.mark.parametrize("host", HOSTS)
-def test_a_pickled_pcr_on_a_pretrained_model_gives_the_same_numbers(host):
+def test_a_pickle_and_a_file_of_pcr_on_a_pretrained_model_give_the_same_numbers(host, tmp_path):
     saved = load("pretrained_pcr.pt.gz")[host]
     pcr = saved["pcr"]
     pcr.backbone = zoo.build(host).model.eval()
     pcr.backbone.load_state_dict(saved["backbone"])
     torch.testing.assert_close(pcr(saved["x"])[0], saved["y"], atol=1e-4, rtol=1e-4)
+
+    path = tmp_path / "pcr.safetensors"
+    path.write_bytes(saved["file"])
+    series = {"series": ["up", "down"]} if "chronos" in host else {}
+    forecast = PCR.load_correction(pcr.backbone, path)(saved["x"], **series)[0]
+    torch.testing.assert_close(forecast, saved["y"], atol=1e-4, rtol=1e-4)
