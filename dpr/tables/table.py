@@ -31,6 +31,20 @@ class _Long(NamedTuple):
     labels: list[Hashable]  # the columns of values
     column: np.ndarray  # for each channel, which of those it is
 
+    def stacked(
+        self, values: np.ndarray, series: np.ndarray, lengths: np.ndarray, extras: list[str], time: Hashable
+    ) -> pd.DataFrame:
+        """One series under another, each with its last `lengths` rows. `series` is each channel's."""
+        present_series, series = np.unique(series, return_inverse=True)
+        present_columns, column = np.unique(self.column, return_inverse=True)
+        rows, _, parts = values.shape
+        by_series = np.full((len(present_series), rows, len(present_columns), parts), np.nan)
+        by_series[series, :, column] = values.swapaxes(0, 1)
+        stacked = by_series[np.arange(rows) >= rows - lengths[:, None]].reshape(lengths.sum(), -1)
+        header = _with_extras([self.labels[each] for each in present_columns], extras, [time, *self.keys])
+        ids = self.keys.iloc[present_series.repeat(lengths)].reset_index(drop=True)
+        return pd.concat([ids, pd.DataFrame(stacked, columns=header)], axis="columns")
+
 
 @dataclass(frozen=True, eq=False)
 class Table:
@@ -43,7 +57,7 @@ class Table:
     columns: pd.Index
     step: str | None  # in words, such as "1 hour"
     season: int | None  # the steps in the calendar's cycle
-    notes: Notes  # what was left out, sorted, inserted or merged
+    notes: Notes
     options: ReadOptions  # those given, and those settled that hold for later files of the same data
     timed: bool
     _axes: list[Axis]  # one a series
@@ -107,16 +121,8 @@ class Table:
         if self._long is None:
             header = _with_extras(self.columns.tolist(), extras, [first.name]) if extras else self.columns
             return pd.DataFrame(values.reshape(len(values), -1), first, header)
-        keys, labels, column = self._long
-        present, series = np.unique(self._series, return_inverse=True)
-        used, column = np.unique(column, return_inverse=True)
-        cube = np.full((len(present), len(values), len(used), values.shape[2]), np.nan)
-        cube[series, :, column] = values.swapaxes(0, 1)
-        lengths = np.array([len(times[each]) for each in present])
-        rows = cube[np.arange(len(values)) >= len(values) - lengths[:, None]]
-        header = _with_extras([labels[each] for each in used], extras, [first.name, *keys])
-        ids = keys.iloc[present.repeat(lengths)].reset_index(drop=True)
-        frame = pd.concat([ids, pd.DataFrame(rows.reshape(len(rows), -1), columns=header)], axis="columns")
+        lengths = np.array([len(times[series]) for series in sorted(times)])
+        frame = self._long.stacked(values, self._series, lengths, extras, first.name)
         return frame.set_axis(first.append(others))
 
     def _select(self, names: Sequence[str]) -> "Table":

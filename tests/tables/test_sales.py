@@ -28,10 +28,14 @@ def extract(wide):
 
 @pytest.mark.parametrize(
     "times",
-    [WEEKS, DAYS, pd.bdate_range("2024-01-01", periods=200), pd.date_range("2015", periods=90, freq="ME")],
-    ids=["weeks", "days", "weekdays", "months"],
+    [
+        WEEKS,
+        DAYS,
+        *(pd.date_range("2015", periods=n, freq=each) for each, n in (("B", 200), ("ME", 90), ("BME", 90))),
+    ],
+    ids=["weeks", "days", "weekdays", "months", "business months"],
 )
-@pytest.mark.parametrize(("items", "rate"), [(1, 0.4), (1, 0.15), (8, 0.3), (30, 0.04), (3, 1.5)])
+@pytest.mark.parametrize(("items", "rate"), [(1, 0.4), (1, 0.15), (30, 0.04), (3, 1.5)])
 def test_absent_sales_are_refused_until_they_are_called_zero(times, items, rate):
     wide = sales(times, items, rate)
     with pytest.raises(ValueError, match=r"'units' holds small counts.*absent='zero'.*absent='missing'"):

@@ -58,7 +58,7 @@ def place_by_number(series: SeriesIds, numbering: range) -> Placement:
 
 def place_by_time(timeline: Timeline, frequency: Frequency) -> Placement:
     timeline, placed = frequency.applied_to(timeline), []
-    end = _last_time(timeline, frequency) if frequency.absent == "zero" else None
+    end = _last_slot(timeline, frequency) if frequency.absent == "zero" else None
     for series, (rows, fit) in enumerate(zip(timeline.rows, frequency.grids, strict=True)):
         times = timeline.stamps[rows]
         if fit and frequency.on_grid and not fit.exact:
@@ -116,16 +116,18 @@ def _aligned(placed: list[_Placed], groups: list[np.ndarray], rows: int, notes: 
     return Placement([each.axis for each in placed], places, notes)
 
 
-def _last_time(timeline: Timeline, frequency: Frequency) -> int:
+def _last_slot(timeline: Timeline, frequency: Frequency) -> int:
     """The slot of the table's last row, on the grid that all its series share."""
     rows = timeline.all_rows[~np.isin(timeline.all_rows, frequency.left_out)]
     fit, step = frequency.grids[0], frequency.step
     assert fit
     assert step
-    slots = np.unique(fit.slots(timeline.stamps[rows]))
+    slots = np.setdiff1d(fit.slots(timeline.stamps[rows]), [CLOSED])
+    if not len(slots):
+        raise _misfit(step, "every row lies outside it")
     if len(slots) > 12 and _keep_to_a_longer_step(np.diff(slots), step):
         raise _misfit(step, f"the rows are {np.diff(slots).min():,} or more of those apart")
-    check_cells(slots[-1] - slots[slots != CLOSED][0], len(timeline.rows))
+    check_cells(slots[-1] - slots[0], len(timeline.rows))
     return slots[-1]
 
 

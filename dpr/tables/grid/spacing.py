@@ -90,8 +90,10 @@ def _common_divisor(times: np.ndarray, dated: bool) -> Step | None:
         return Step("number", size)
     if size % DAY:
         return None
-    if len(np.unique(days_of_month(times))) == 1:
-        return Step("month", int(np.gcd.reduce(np.diff(months_of(times)))))
+    months_apart = np.diff(months_of(times))
+    leeway = 5 if len(times) > 4 else 0  # a month's last business day moves about
+    if months_apart.all() and np.ptp(days_of_month(times)) <= leeway:
+        return Step("month", int(np.gcd.reduce(months_apart)))
     return Step("clock", size)
 
 
