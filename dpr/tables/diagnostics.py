@@ -19,6 +19,7 @@ from statsmodels.tsa.adfvalues import mackinnonp
 
 from dpr.common.checks import check_choice, check_counts
 from dpr.common.messages import listed
+from dpr.tables.notes import Notes, warn_of_changes
 from dpr.tables.read_options import ReadOptions
 from dpr.tables.splits import split_rows
 from dpr.tables.table import Data, as_table
@@ -37,6 +38,7 @@ class Diagnosis(NamedTuple):
     summary: Summary
     typical: pd.Series  # the standardised channel whose VoV is nearest to the mean
     deviation: pd.Series  # its rolling standard deviation
+    reading_notes: Notes
 
 
 @overload
@@ -68,9 +70,13 @@ def diagnose(
         reading: the options of `read_table`, such as `missing=-200`.
     """
     options = ReadOptions(**reading)
-    if isinstance(data, list | tuple):
-        return ranked([examine(one, protocol, window, options).summary for one in data])
-    return examine(data, protocol, window, options).summary
+    several = isinstance(data, list | tuple)
+    summaries = []
+    for one in data if isinstance(data, list | tuple) else [data]:
+        diagnosis = examine(one, protocol, window, options)
+        warn_of_changes(diagnosis.reading_notes)
+        summaries.append(diagnosis.summary)
+    return ranked(summaries) if several else summaries[0]
 
 
 def ranked(summaries: Sequence[Summary]) -> list[Summary]:
@@ -101,9 +107,28 @@ def examine(data: Data, protocol: str | None, window: int | None, options: ReadO
             f"the longest channel has {counts.max():,} values, but the diagnostics need {needed:,}"
         )
 
+    figures, left_out = _measure_channels(values, names, window, needed)
+    means = figures.mean()
+    summary: Summary = {
+        **{name: None if math.isnan(means[name]) else float(means[name]) for name in MEASURES},
+        "file": file,
+        "rows": len(values),
+        "channels": len(figures),
+        "window": window,
+        "notes": [*map(str, table.notes), *left_out],
+    }
+    typical = (figures["vov"] - means["vov"]).abs().idxmin()
+    channel, deviation = _with_deviation(table.series(str(typical)).iloc[:last_row], window)
+    return Diagnosis(summary, channel, deviation, table.notes)
+
+
+def _measure_channels(
+    values: np.ndarray, names: list[str], window: int, needed: int
+) -> tuple[pd.DataFrame, list[str]]:
+    """A row of figures for each channel that can be measured, and remarks on the others."""
     measured, short, constant = {}, [], []
-    for name, column, count in zip(names, values.T, counts, strict=True):
-        if count < needed:
+    for name, column in zip(names, values.T, strict=True):
+        if np.isfinite(column).sum() < needed:
             short.append(name)
         elif (channel := _standardised(column)) is None:
             constant.append(name)
@@ -118,19 +143,7 @@ def examine(data: Data, protocol: str | None, window: int | None, options: ReadO
         "left out, as constant": constant,
         "left out of the ADF test, having no noise": list(figures.index[figures["adf_p"].isna()]),
     }
-    notes = [str(note) for note in table.notes]
-    notes += [f"{reason}: {listed(channels)}" for reason, channels in left_out.items() if channels]
-    means = figures.mean()
-    summary: Summary = {
-        **{name: None if math.isnan(means[name]) else float(means[name]) for name in MEASURES},
-        "file": file,
-        "rows": len(values),
-        "channels": len(measured),
-        "window": window,
-        "notes": notes,
-    }
-    typical = (figures["vov"] - means["vov"]).abs().idxmin()
-    return Diagnosis(summary, *_with_deviation(table.series(str(typical)).iloc[:last_row], window))
+    return figures, [f"{reason}: {listed(channels)}" for reason, channels in left_out.items() if channels]
 
 
 def _default_window(times: pd.Index, values: int) -> int:

@@ -11,7 +11,7 @@ from dpr.tables.cells import Cells, Names
 from dpr.tables.files.text_layout import TextLayout
 from dpr.tables.grid.ambiguities import check_merging
 from dpr.tables.grid.frequency import Frequency, find_frequency
-from dpr.tables.ids import are_codes, check_no_series_lost, check_spellings, find_ids
+from dpr.tables.ids import SeriesIds, are_codes, check_no_series_lost, check_spellings, find_ids
 from dpr.tables.notes import Kind, Note, Notes
 from dpr.tables.read_options import ReadOptions, require_columns
 from dpr.tables.times.columns import find_time_columns, row_labels
@@ -61,23 +61,13 @@ def find_layout(
     if not ids:  # a long table's channels are its series, and not its columns
         options = replace(options, columns=tuple(wanted))
     numbers, number_notes = _find_numbers(cells, time, ids, options)
-    values, _ = cells.values(time, numbers)
-    frequency, frequency_notes = None, Notes()
-    if time:
-        frequency, frequency_notes = find_frequency(
-            cells.timeline(time, ids), values, numbers.columns, options
-        )
-    layout = Layout(
-        cells.text, time, ids, numbers, frequency, (), time_notes + number_notes + frequency_notes
-    )
+    frequency, frequency_notes = _find_frequency(cells, time, ids, numbers, options)
+    notes = time_notes + number_notes + frequency_notes
+    layout = Layout(cells.text, time, ids, numbers, frequency, sentinels=(), notes=notes)
     if with_sentinels and options.missing != ():
         layout = replace(layout, sentinels=_find_sentinels(cells, layout, options))
-    if time and frequency and frequency.on_grid and frequency.step and options.aggregate is None:
-        timeline, places = (
-            frequency.applied_to(cells.timeline(time, ids)),
-            cells.placement(time, ids, frequency).places,
-        )
-        check_merging(timeline, frequency.step, without_sentinels(values, layout.sentinels), places)
+    if options.aggregate is None:
+        _check_merging(cells, layout)
     return layout
 
 
@@ -117,17 +107,32 @@ def _find_numbers(
             names = [name for name in names if name not in labels]
     written = cells.written(time, tuple(names), options.missing or ())
     numbers, format_notes = find_number_format(written, rows.times, series.of_row, options)
-    if not ids or options.columns or len(numbers.columns) == 1:
-        return numbers, notes + format_notes
+    notes += format_notes
+    if ids and not options.columns and len(numbers.columns) > 1:
+        numbers, code_notes = _without_codes(numbers, cells.values(time, numbers)[0], series)
+        notes += code_notes
+    return numbers, notes
 
+
+def _without_codes(
+    numbers: NumberFormat, values: np.ndarray, series: SeriesIds
+) -> tuple[NumberFormat, Notes]:
+    """An empty column goes too: in a long table it would change the name of every series."""
+    filled, constant = ~np.isnan(values).all(axis=0), are_codes(values, series)
+    kept = filled if constant.all() else ~constant
+    notes: Notes = ()
+    if codes := list(compress(numbers.columns, filled & ~kept)):
+        notes = (Note(Kind.LEFT_OUT, f"Left out {listed(codes)}, constant within every series"),)
+    return replace(numbers, columns=tuple(compress(numbers.columns, kept)) or numbers.columns), notes
+
+
+def _find_frequency(
+    cells: Cells, time: TimeFormat | None, ids: Names, numbers: NumberFormat, options: ReadOptions
+) -> tuple[Frequency | None, Notes]:
+    if time is None:
+        return None, ()
     values, _ = cells.values(time, numbers)
-    empty, constant = np.isnan(values).all(axis=0), are_codes(values, series)
-    codes = constant & ~empty & (not constant.all())
-    if codes.any():
-        fact = f"Left out {listed(list(compress(numbers.columns, codes)))}, constant within every series"
-        format_notes += (Note(Kind.LEFT_OUT, fact),)
-    columns = tuple(compress(numbers.columns, ~codes & ~empty)) or numbers.columns
-    return replace(numbers, columns=columns), notes + format_notes
+    return find_frequency(cells.timeline(time, ids), values, numbers.columns, options)
 
 
 def _find_sentinels(cells: Cells, layout: Layout, options: ReadOptions) -> tuple[Sentinel, ...]:
@@ -138,3 +143,11 @@ def _find_sentinels(cells: Cells, layout: Layout, options: ReadOptions) -> tuple
     if options.missing is None:
         check_no_other_sentinel(without_sentinels(values[used], sentinels), layout.numbers.columns)
     return sentinels
+
+
+def _check_merging(cells: Cells, layout: Layout) -> None:
+    time, frequency = layout.time, layout.frequency
+    if time and frequency and frequency.step and frequency.on_grid:
+        timeline = frequency.applied_to(cells.timeline(time, layout.ids))
+        values = without_sentinels(cells.values(time, layout.numbers)[0], layout.sentinels)
+        check_merging(timeline, frequency.step, values, cells.placement(time, layout.ids, frequency).places)

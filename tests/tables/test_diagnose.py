@@ -141,7 +141,7 @@ def test_the_score_is_the_papers():
 def test_the_picture_gets_the_channel_with_the_middle_vov():
     frame = timed(noise(400, 3) * np.exp(np.outer(np.sin(np.arange(400) / 20), [0, 2, 1])))
     frame[:10] = np.nan
-    _, typical, deviation = examine(frame, None, None, ReadOptions())
+    _, typical, deviation, _ = examine(frame, None, None, ReadOptions())
     assert typical.name == "2"
     np.testing.assert_allclose(deviation, typical.rolling(24).std(ddof=0))
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from dpr import read_table
+from dpr import diagnose, read_table
 from dpr.tables.cells import load_cells
 from dpr.tables.layout import find_layout
 from dpr.tables.notes import Kind, TableWarning
@@ -68,6 +68,12 @@ def test_a_note_is_a_warning_if_the_data_changed(write, more, kind, changed):
     assert [(each.category, str(each.message), each.filename) for each in caught] == expected
 
 
+def test_diagnose_warns_too():
+    with pytest.warns(TableWarning, match="Took -9999") as caught:
+        diagnose(pd.Series([*np.sin(np.arange(99) ** 2), -9999, 0.5]))
+    assert caught[0].filename == __file__
+
+
 @pytest.mark.parametrize(
     ("name", "cells"),
     [
@@ -112,6 +118,16 @@ def test_fiscal_years_are_continued_as_they_are_written(write, years, mark, digi
     for table in (as_table(path), as_table(read_table(path))):
         assert table.series("a").to_dict() == dict(zip(years, A, strict=False))
         assert table.forecast_frame(np.zeros((1, 1))).index.tolist() == [following]
+
+
+@pytest.mark.parametrize("name", ["Date", "Month", "时间"])
+def test_a_month_or_quarter_after_a_point_is_no_fraction_of_a_year(read, name):
+    table = read(rows(f"{name},a", MONTHS.strftime("%Y.%m")[::-1], A[::-1]))
+    assert table.series("a").to_dict() == dict(zip(MONTHS, A, strict=True))
+    quarters = MONTHS[::3]
+    assert list(read(rows(f"{name},a", quarters.year + quarters.quarter / 10, A[:12])).times) == list(
+        quarters
+    )
 
 
 def test_day_first_dates_without_separators_are_not_sorted_as_numbers(read):

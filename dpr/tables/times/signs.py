@@ -112,13 +112,15 @@ def holds_numeric_dates(column: pd.Series) -> bool:
     early = pd.Series(as_numbers(column.iloc[:100_000])).dropna().to_numpy(float)
     if len(each := np.unique(early)) < 3:
         return False
-    if each[-1] < 2200:
+    if each[-1] < 2200 and are_whole(each):
         gap, share = commonest(np.diff(distinct(early)))
-        return abs(gap) in (1, 5, 10) and share > 0.7 and are_whole(each)
+        return abs(gap) in (1, 5, 10) and share > 0.7
     # A spreadsheet's days are like any other count, so must be recent, and neither recur nor number the rows.
     serial = len(each) == len(early) and early[0] > 35_000 and column.name and not is_row_counter(column)
     if (form := find_numeric_form(each, bool(serial))) is None:
         return False
+    if each[-1] < 2200:  # 2024.01
+        return in_order(early, 0.9)
     apart = np.diff(from_numbers(each, form).dropna().as_unit("us").asi8)
     even = commonest(apart)[1] > 0.7 or (each[0] > 1e5 and not (apart % DAY).any())
     many_full_dates = len(each) > 60 and 1e7 < each[0] < 3e7  # 20240131 is no chance, even unsorted
