@@ -1,10 +1,11 @@
-"""Time each way to call the DPR op, against PyTorch's best compiled form.
+"""Time each way to call the DPR op, against PyTorch's best compiled form and against its own limits.
 
 python -m benchmarks.kernels.calls > benchmarks/results/calls.json
 """
 
 import json
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from dpr.bench.machine import describe_machine
 from dpr.bench.timing import median_seconds
 from dpr_kernels import fused_dpr
 
-CASES = (Case(1, 12, 64), Case(32, 192, 512))
+CASE = Case(1, 12, 64)
 BASELINE = "compiled PyTorch"
 Way = Callable[[Tensor], Tensor]
 
@@ -64,6 +65,41 @@ def measure(case: Case, device: torch.device) -> dict[str, dict[str, float]]:
     return seconds
 
 
+class Empty(torch.autograd.Function):
+    """The least that a Function with the layer's inputs can do: it saves them, and allocates its results."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.save_for_backward(x, *parameters)
+        return torch.empty_like(x)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        return tuple(torch.empty_like(t) for t in ctx.saved_tensors)
+
+
+def against_limits(device: torch.device) -> dict[str, dict[str, float]]:
+    """Pairs of a call and what it cannot hope to beat."""
+    layer, linear = DPR(64, device=device), torch.nn.Linear(64, 64, device=device)
+    x = torch.randn(1, 12, 64, device=device, requires_grad=True)
+    leaves, dy = [x, *layer.parameters()], torch.randn_like(x)
+    training = {
+        "DPR": lambda: torch.autograd.grad(layer(x), leaves, dy),
+        "empty Function": lambda: torch.autograd.grad(Empty.apply(*leaves), leaves, dy),
+    }
+    seconds = {"1x12x64 with backward": median_seconds(training, device, 2.0)}
+
+    wide, tokens = DPR(256, device=device), torch.randn(4096, 256, device=device)
+    boundaries = torch.arange(0, 4097, 64, device=device)
+    inference = {"DPR": lambda: layer(x), "Linear": lambda: linear(x)}
+    packing = {"packed": lambda: wide(tokens, cu_seqlens=boundaries), "plain": lambda: wide(tokens)}
+    with torch.no_grad():
+        seconds["1x12x64"] = median_seconds(inference, device, 1.0)
+        seconds["4096x256 in sequences of 64"] = median_seconds(packing, device, 1.0)
+    return seconds
+
+
 if __name__ == "__main__":
-    seconds = {str(case): measure(case, default_device()) for case in CASES}
-    print(json.dumps({"machine": describe_machine(), "seconds": seconds}, indent=1))
+    device = default_device()
+    limits, ways = against_limits(device), measure(CASE, device)
+    print(json.dumps({"machine": describe_machine(), "limits": limits, str(CASE): ways}, indent=1))
