@@ -41,7 +41,7 @@ class DPR(nn.Module):
         causal: no position sees a later one.
         top_k: route each token to its k best patterns only.
         tau: the initial sharpness of the routing.
-        gamma: the initial strength of the modulation.
+        gamma: the initial strength of the modulation. Starting above zero made little difference in training.
         backend: as for `fused_dpr`.
     """
 
@@ -73,6 +73,7 @@ class DPR(nn.Module):
 
         self.d_model, self.num_patterns, self.kernel_sizes = d_model, num_patterns, tuple(kernel_sizes)
         self.causal, self.top_k, self.backend = causal, top_k, backend
+        self._conv_keys = _list_keys(kernel_sizes)
         self.initial_tau, self.initial_gamma = tau, gamma
 
         def parameter(*shape: int) -> nn.Parameter:
@@ -155,6 +156,9 @@ class DPR(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_records": ()}  # a copy would go on recording for ever
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_conv_keys": _list_keys(state["kernel_sizes"]), **state})  # 0.2.0 saved none
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         def unrounded(tensor: Tensor) -> Tensor:
             result = fn(tensor)
@@ -194,20 +198,21 @@ class DPR(nn.Module):
         return y, routing
 
     def _operands(self) -> tuple[Any, ...]:
-        lists, indices = self._modules, tuple(map(str, range(len(self.kernel_sizes))))
-        convs = _tensors(lists["conv_weights"], indices), _tensors(lists["conv_biases"], indices)
-        return *convs, *_tensors(self, _OPERANDS)
+        lists: Any = self._modules
+        own, keys = self._parameters, self._conv_keys
+        weights, biases = lists["conv_weights"]._parameters, lists["conv_biases"]._parameters
+        try:  # reading these as attributes would double the time of a small call
+            return [weights[k] for k in keys], [biases[k] for k in keys], *[own[name] for name in _OPERANDS]
+        except KeyError:  # as in a replica, or under a parametrisation
+            return list(self.conv_weights), list(self.conv_biases), *(getattr(self, n) for n in _OPERANDS)
 
     def _options(self) -> dict[str, Any]:
         return {"causal": self.causal, "top_k": self.top_k, "backend": self.backend}
 
 
-def _tensors(module: Any, names: Sequence[str]) -> list[Tensor]:
-    """`getattr` for each name, which is slow for a parameter."""
-    try:
-        return list(map(module._parameters.__getitem__, names))
-    except KeyError:  # as in a replica, or under a parametrisation
-        return [getattr(module, name) for name in names]
+def _list_keys(items: Sequence[Any]) -> tuple[str, ...]:
+    """The names that a ParameterList gives to as many parameters."""
+    return tuple(map(str, range(len(items))))
 
 
 def dpr_layers(model: nn.Module) -> list[DPR]:

@@ -5,8 +5,8 @@ import torch
 from dpr import DPR
 
 torch.manual_seed(0)
-torch.set_grad_enabled(False)
-layer = DPR(64, causal=True, gamma=1.0)  # at the default gamma of 0, an untrained layer changes nothing
+layer = DPR(64, causal=True, gamma=1.0)  # a new layer is the identity, so gamma stands in for training
+layer.requires_grad_(False)
 
 streams = torch.randn(3, 20, 64)  # every token that each stream will get
 lengths = torch.tensor([8, 5, 2])
@@ -22,5 +22,5 @@ for tick in range(6):
     y, state = layer.step(token[:, None], state, mask=active[:, None])
     torch.testing.assert_close(y[active, 0], whole[rows, lengths][active])
     lengths += active
-    print(f"after tick {tick}, the streams hold {lengths.tolist()} tokens")
-print("every token got what it gets in its whole sequence")
+    print(f"After tick {tick}, the streams hold {lengths.tolist()} tokens")
+print("Every token got what it gets in its whole sequence")

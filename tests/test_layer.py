@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 
 from dpr import DPR, orthogonal_loss, record_routing
 
@@ -165,3 +166,19 @@ def test_routing_is_recorded_in_call_order_and_only_inside_the_block(compiled):
     assert not any(weights.requires_grad for weights in routing)
     with pytest.raises(ValueError, match="no DPR layer"), record_routing(nn.Linear(2, 2)):
         pass
+
+
+@pytest.mark.parametrize("name", ["proj_weight", "conv_biases.0"])
+def test_a_pruned_parameter_takes_effect_before_and_after_it_is_made_permanent(name):
+    torch.manual_seed(0)
+    layer, x = DPR(8, gamma=20.0), torch.randn(2, 5, 8)
+    torch.nn.init.normal_(layer.conv_biases[0])
+    expected = copy.deepcopy(layer)
+    expected.get_parameter(name).data[0] = 0
+    kept = (expected.get_parameter(name) != 0).float()
+
+    path, _, leaf = name.rpartition(".")
+    prune.custom_from_mask(layer.get_submodule(path), leaf, kept)
+    assert torch.equal(layer(x), expected(x))
+    prune.remove(layer.get_submodule(path), leaf)  # which registers it again, last
+    assert torch.equal(layer(x), expected(x))

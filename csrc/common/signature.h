@@ -12,13 +12,13 @@ class Signer {
   // Returns all that a plan can depend on, or None unless each tensor is None or plain: dense, of torch's
   // own type, not a lazy view, and within its storage. Offsets are left out, or a sliding window would be
   // new each time.
-  py::object sign(Items tensors) const {
+  py::object sign(Items tensors, bool with_requires_grad) const {
     std::string signature;
     signature.reserve(64 * tensors.size());
     for (int i = 0; i < tensors.size(); ++i) {
       if (tensors[i].is_none()) {
         signature += 'N';
-      } else if (!append(tensors[i], signature)) {
+      } else if (!append(tensors[i], with_requires_grad, signature)) {
         return py::none();
       }
     }
@@ -26,7 +26,7 @@ class Signer {
   }
 
  private:
-  bool append(py::handle tensor, std::string& signature) const {
+  bool append(py::handle tensor, bool with_requires_grad, std::string& signature) const {
     const py::handle type = py::type::handle_of(tensor);
     if (type.ptr() != reinterpret_cast<PyObject*>(tensor_type) && !type.is(parameter_type_)) return false;
     View v{};
@@ -38,7 +38,7 @@ class Signer {
 
     // Alignment chooses among GPU kernels, each of which has its own self-check.
     const bool unaligned = reinterpret_cast<uintptr_t>(v.data()) % 16;
-    const bool trains = read(tensor, requires_grad_).ptr() == Py_True;
+    const bool trains = with_requires_grad && read(tensor, requires_grad_).ptr() == Py_True;
     const int32_t facts[] = {v.device_type, v.device_index, v.kind, v.bits, unaligned, trains, v.axes};
     signature += 'T';
     signature.append(reinterpret_cast<const char*>(facts), sizeof facts);

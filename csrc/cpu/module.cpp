@@ -100,7 +100,9 @@ PYBIND11_MODULE(_cpu, m) {
     for (const auto& choice : runnable()) names.append(choice.first);
     return names;
   });
-  m.def("signature", [signer = binding::Signer()](py::handle tensors) { return signer.sign(tensors); });
+  m.def("signature", [signer = binding::Signer()](py::handle tensors, bool with_requires_grad) {
+    return signer.sign(tensors, with_requires_grad);
+  });
   bind(m, "forward", binding::forward, &CpuKernels::forward);
   bind(m, "backward", binding::backward, &CpuKernels::backward);
   m.def("ridge_forward", [](const std::string& set, const py::tuple& arguments, int threads, bool on_main) {

@@ -18,7 +18,7 @@ try:
     from dpr_kernels._cpu import signature  # for tensors on any device; see csrc/common/signature.h
 except ImportError:
 
-    def signature(tensors: Sequence[Any]) -> bytes | None:
+    def signature(tensors: Sequence[Any], with_requires_grad: bool) -> bytes | None:
         return None
 
 

@@ -80,14 +80,16 @@ def plan_call(
     `eager` says that the caller has just found the fast path allowed.
     """
     tensors, key = (*inputs, *extras), None
-    if (eager or allows_fast_path(tensors)) and (signature := fast_path.signature(tensors)):
-        tf32 = inputs[0] is not None and inputs[0].is_cuda and tf32_allowed()  # which chooses a GPU kernel
-        key = make, op, op.plan_key(options), backend, signature, is_grad_enabled(), tf32
-        try:
-            if plan := fast_path.plan_cache.get(key):
-                return plan
-        except TypeError:  # a list for an option, which the checks refuse by name
-            key = None
+    if eager or allows_fast_path(tensors):
+        # On a GPU, the gradients wanted and TF32 choose among kernels, each of which has its own self-check.
+        grad_enabled, on_gpu = is_grad_enabled(), getattr(inputs[0], "is_cuda", False)
+        if signature := fast_path.signature(tensors, grad_enabled or on_gpu):
+            key = make, op, op.plan_key(options), backend, signature, grad_enabled, on_gpu and tf32_allowed()
+    try:
+        if plan := fast_path.plan_cache.get(key):
+            return plan
+    except TypeError:  # a list for an option, which the checks refuse by name
+        key = None
     plan = make(op, inputs, options, backend, extras, FAST_PATH if key else DISPATCHER)
     check_storages(op.names(inputs, options), with_memory(tensors))
     if key and not self_check.must_wait(inputs[0].device):
