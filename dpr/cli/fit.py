@@ -39,7 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-plots", action="store_true", help="leave no pictures in RUN")
 
     add = parser.add_argument_group("the model").add_argument
-    models = "auto (default) mixes dprnet, ridge, seasonal_naive, ets and theta; "
+    models = "auto (default) mixes dprnet, ridge, ets, theta, seasonal_naive, weekly_naive, seasonal_median "
+    models += "and recent_median; "
     models += "or name one of those, or pretrained, dlinear, patchtst or itransformer"
     add("--model", metavar="NAME", default="auto", help=models)
     add("--pretrained", metavar="NAME", help="add a Chronos model, such as amazon/chronos-2, or its folder")

@@ -1,6 +1,7 @@
 """How good a mixture is: its errors, those of the baselines, and how often its intervals hold."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -9,14 +10,15 @@ import torch
 from torch import nn
 
 from dpr.forecaster.baseline_models import fit_ridge
-from dpr.forecaster.calibration import calibrate, sample_size
-from dpr.forecaster.dataset import Dataset
+from dpr.forecaster.calibration import Calibration, Sample, calibrate, sample_size
+from dpr.forecaster.dataset import Dataset, Panel
 from dpr.forecaster.intervals import Coverage, Intervals
 from dpr.forecaster.level_shifts import level_shifted
-from dpr.forecaster.members import BASELINES, Learned, Member
+from dpr.forecaster.members import BASELINES, Learned, Member, suited
 from dpr.forecaster.mixture import Batch, Mixture
 from dpr.forecaster.scores import MIXTURE, Scores
 from dpr.training.scoring import DPRWatch
+from dpr.training.windows import Windows
 
 _USUAL_LEVELS = (50, 80, 90, 95, 99)
 
@@ -24,13 +26,14 @@ _USUAL_LEVELS = (50, 80, 90, 95, 99)
 class Assessment(NamedTuple):
     mixture: Mixture
     intervals: Intervals
+    recalibrated: Calibration | None  # on the test rows too
     series_errors: np.ndarray  # as `Scores.by_series` gives them
     report: dict[str, Any]
 
 
 def rivals_of(data: Dataset, batch_size: int) -> dict[str, Member]:
     """What the model is compared with. A lone network also has a ridge regression to beat."""
-    rivals = dict(BASELINES)
+    rivals = suited(BASELINES, data.panel)
     if data.task.lone_network:
         rivals["ridge"] = Learned(fit_ridge(data.training, data.validation, batch_size))
     return rivals
@@ -46,23 +49,23 @@ def assess(
 ) -> Assessment:
     """Choose weights and intervals on the validation windows, then score on the test windows.
 
-    With `intervals`, both are kept as they are. Coverage is measured at `levels` and the usual ones.
+    After that, they are chosen again on both parts for `predict`. With `intervals`, nothing is chosen.
+    Coverage is measured at `levels` and the usual ones.
     """
-    panel, most = data.panel, sample_size(data.validation)
+    panel, choosing = data.panel, intervals is None
     rivals = rivals | (mixture.pretrained.rivals() if mixture.pretrained else {})
-    batches: Iterable[Batch] = mixture.batches(panel, data.validation, batch_size)
+    batches, validation_sample = _forecasts(mixture, panel, data.validation, batch_size, {})
     if intervals is None:
-        sample = list(mixture.batches(panel, data.validation, batch_size, most))
-        mixture, intervals = calibrate(mixture, sample, data)
-        if most >= mixture.affordable(data.validation):
-            batches = sample
+        weights, intervals = calibrate(mixture, [validation_sample], data)
+        mixture = replace(mixture, weights=weights)
     validation = Scores(mixture, batches, panel, data.validation)
 
     coverage = Coverage(intervals, sorted({*_USUAL_LEVELS, *levels}), torch.from_numpy(~panel.unsteady))
     network = nn.Identity() if mixture.network is None else mixture.network
     with DPRWatch(network) as watch:
-        batches = mixture.batches(panel, data.test, batch_size, rivals=rivals)
+        batches, test_sample = _forecasts(mixture, panel, data.test, batch_size, rivals)
         scores = Scores(mixture, batches, panel, data.test, coverage)
+    recalibrated = calibrate(mixture, [validation_sample, test_sample], data) if choosing else None
 
     test = scores.means()
     baselines = {name: scores.means(name) for name in (*rivals, "ridge") if name in scores.errors}
@@ -72,7 +75,7 @@ def assess(
         "test_values": data.test.count_targets(),
         "own_units": {
             "model": scores.in_own_units(MIXTURE),
-            **{name: scores.in_own_units(name) for name in BASELINES},
+            **{name: scores.in_own_units(name) for name in rivals if name in BASELINES},
         },
         "validation": validation.means(),
         "baselines": baselines,
@@ -90,4 +93,15 @@ def assess(
     }
     if mixture.pretrained:
         report["pretrained"] = mixture.pretrained.report()
-    return Assessment(mixture, intervals, scores.by_series(data.split.validation.stop), report)
+    return Assessment(mixture, intervals, recalibrated, scores.by_series(data.split.validation.stop), report)
+
+
+def _forecasts(
+    mixture: Mixture, panel: Panel, windows: Windows, batch_size: int, rivals: dict[str, Member]
+) -> tuple[Iterable[Batch], Sample]:
+    """The batches to score, and a sample that is small enough to keep. On most tables that is all."""
+    most = sample_size(windows)
+    sample = Sample(windows, list(mixture.batches(panel, windows, batch_size, most, rivals)))
+    if most >= mixture.affordable(windows):
+        return sample.batches, sample
+    return mixture.batches(panel, windows, batch_size, rivals=rivals), sample

@@ -1,9 +1,16 @@
-"""A mixture's weights and intervals, from its errors on the validation windows."""
+"""A mixture's weights and intervals, from its errors on windows that its members did not learn from.
+
+The pool's weights minimise the squared error over all series, and are drawn towards a prior. Each series'
+own weights minimise its error alone, and are drawn towards the pool's.
+"""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple, Self
 
 import torch
+from torch import Tensor
 
 from dpr.forecaster.baseline_models import find_season
 from dpr.forecaster.dataset import Dataset
@@ -11,11 +18,41 @@ from dpr.forecaster.intervals import Intervals, relative_errors
 from dpr.forecaster.mixture import Batch, Mixture
 from dpr.forecaster.pretrained import PRETRAINED
 from dpr.training.windows import Windows, varies
-from dpr_kernels import sparse_ridge_fit
+from dpr_kernels import sparse_ridge_solve
 
-_EQUAL_PRIOR = 2.0  # independent forecasts at which the errors count as much as equal weights
-_PRETRAINED_PRIOR = 10.0  # its weight, against 1 for each other member, before there are errors to go by
-_MOST_ERRORS, _FEWEST_WINDOWS = 2**21, 2  # bounds the memory that calibrating takes
+# A member's weight before there are errors to go by, against 1 for each that is not listed.
+_PRIOR_WEIGHTS = {
+    PRETRAINED: 10.0,
+    "seasonal_naive": 0.5,
+    "weekly_naive": 0.5,
+    "seasonal_median": 0.5,
+    "recent_median": 0.3,
+}
+_POOL_PRIOR = 3.0  # independent forecasts at which the pool's errors count as much as the prior
+_SERIES_PRIOR = 5.0  # the same for one series' errors, against the pool's weights
+_OLDEST_SHARE = 0.25  # the oldest window's errors count this much, against the newest's
+_MOST_ERRORS, _FEWEST_WINDOWS = 2**20, 2  # bounds the memory that calibrating takes
+
+
+class Calibration(NamedTuple):
+    weights: Tensor  # as in `Mixture`
+    intervals: Intervals
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, Tensor]) -> Self:
+        arrays = (tensors[f"intervals.{field}"].numpy() for field in Intervals._fields)
+        return cls(tensors["weights"], Intervals(*arrays))
+
+    def tensors(self, prefix: str = "") -> dict[str, Tensor]:
+        tensors = {f"{prefix}intervals.{k}": torch.from_numpy(a) for k, a in self.intervals._asdict().items()}
+        return tensors | {f"{prefix}weights": self.weights}
+
+
+class Sample(NamedTuple):
+    """The forecasts from some or all of the `windows` of one part of a table."""
+
+    windows: Windows
+    batches: list[Batch]
 
 
 def sample_size(windows: Windows) -> int:
@@ -23,38 +60,75 @@ def sample_size(windows: Windows) -> int:
     return max(_FEWEST_WINDOWS, _MOST_ERRORS // (windows.horizon * windows.view.shape[-1]))
 
 
-def calibrate(mixture: Mixture, batches: list[Batch], data: Dataset) -> tuple[Mixture, Intervals]:
-    """Solve for the weights, and then the intervals, from `batches` of the validation windows."""
-    windows, seen = data.validation, data.values[: data.split.validation.stop]
+def calibrate(mixture: Mixture, samples: Sequence[Sample], data: Dataset) -> Calibration:
+    """Solve for the weights, and then the intervals. No row after the last of `samples` is read."""
+    horizon, seen = samples[0].windows.horizon, data.values[: samples[-1].windows.target_rows.stop]
     # Overlapping windows repeat the same errors, and so in part do a table's series.
-    rows = len(windows.target_rows)
-    origins = min(rows / windows.horizon, mixture.affordable(windows))
-    forecasts = origins * math.sqrt(max(1, windows.count_targets()) / rows)
-    # A series that has yet to vary has errors of rounding alone, or a scale from the test rows.
+    rows = sum(len(windows.target_rows) for windows, _ in samples)
+    targets = sum(windows.count_targets() for windows, _ in samples)
+    origins = min(rows / horizon, sum(mixture.affordable(windows) for windows, _ in samples))
+    forecasts = origins * math.sqrt(max(1, targets) / rows)
+    # A series that has yet to vary has errors of rounding alone, or a scale from later rows.
     flat = torch.from_numpy(~varies(seen)).to(data.series.device)
-    batches = [batch._replace(targets=batch.targets.masked_fill(flat, torch.nan)) for batch in batches]
+    batches = [
+        batch._replace(targets=batch.targets.masked_fill(flat, torch.nan))
+        for sample in samples
+        for batch in sample.batches
+    ]
 
     names = list(mixture.members)
     if "seasonal_naive" in names[1:] and len(seen) >= 3 * (data.season or 0) and not find_season(seen):
         names.remove("seasonal_naive")  # there is clearly no season to repeat
-    solved = solve_weights(batches, names, forecasts)
-    pooled = mixture.weights.new_tensor([solved.get(name, 0) for name in mixture.members])
-    mixture = replace(mixture, weights=pooled.repeat(len(data.channels.names) + 1, 1))
+    weights = torch.zeros_like(mixture.weights)
+    weights[:, [name in names for name in mixture.members]] = solve_weights(
+        batches, names, forecasts, origins
+    )
 
+    mixture = replace(mixture, weights=weights)
     ratios = torch.cat([relative_errors(*mixture.mix(batch), batch.targets) for batch in batches])
-    return mixture, Intervals.fit(ratios, forecasts * math.sqrt(windows.horizon))
+    return Calibration(weights, Intervals.fit(ratios, forecasts * math.sqrt(horizon)))
 
 
-def solve_weights(batches: list[Batch], names: list[str], forecasts: float) -> dict[str, float]:
-    """The weights of the members `names`, from errors that are worth so many independent `forecasts`."""
-    errors = torch.stack([torch.cat([b.members[name].point - b.targets for b in batches]) for name in names])
-    errors = errors.where(errors.isfinite(), errors.nanmean(0))
-    errors /= errors.abs().nanmean((0, 1, 2))  # so that every series counts the same
-    errors = errors.nan_to_num(0, 0, 0).flatten(1).cpu().double()
-    ridge = _EQUAL_PRIOR / forecasts * float(errors.square().sum(1).mean()) or 1.0
-    prior = torch.tensor([_PRETRAINED_PRIOR if name == PRETRAINED else 1.0 for name in names]).double()
-    # As further errors to fit, the penalty draws the weights to the prior and not to equal ones.
-    penalty = math.sqrt(ridge) * (torch.eye(len(names)) - prior / prior.sum())
-    errors = torch.cat([errors, penalty], 1)
-    weights = sparse_ridge_fit(errors, torch.zeros_like(errors[0]), len(errors))
-    return dict(zip(names, weights.tolist(), strict=True))
+def solve_weights(batches: list[Batch], names: list[str], forecasts: float, origins: float) -> Tensor:
+    """[C + 1, members]: each series' weights, and last the pool's.
+
+    The errors are worth so many independent `forecasts` in all, and `origins` for a series without gaps.
+    """
+    grams, known = _grams(batches, names)
+    prior = grams.new_tensor([_PRIOR_WEIGHTS.get(name, 1.0) for name in names])
+    gram = grams.sum(0)
+    ridge = _POOL_PRIOR / forecasts * float(gram.diag().mean()) or 1.0
+    gram += torch.diag(ridge * prior.mean() / prior)  # alone, this gives weights in proportion to the prior
+    pooled = sparse_ridge_solve(gram, torch.zeros_like(prior), len(names))
+    if len(grams) == 1:
+        return pooled.repeat(2, 1)
+
+    # The penalty is in units of the best member's error, so one that is far worse loses its weight at once.
+    squares = grams.diagonal(dim1=1, dim2=2)
+    best = squares.amin(1) + 1e-4 * squares.mean(1)
+    ridges = (_SERIES_PRIOR / (origins * known) * best).where(best > 0, 1.0)
+    own = sparse_ridge_solve(grams, ridges[:, None] * pooled, len(names), ridges)
+    return torch.cat([own, pooled[None]])
+
+
+def _grams(batches: list[Batch], names: list[str]) -> tuple[Tensor, Tensor]:
+    """Each series' Gram matrix of the members' errors, [C, M, M], and the share [C] of known targets.
+
+    The errors are divided by their mean size in each series, so that every series counts the same.
+    """
+    series, members = len(batches[0].places), len(names)
+    grams = torch.zeros(series, members, members, dtype=torch.float64)
+    sizes, counts = torch.zeros(2, series, dtype=torch.float64)
+    lengths = [len(batch.origins) for batch in batches]
+    recency = _OLDEST_SHARE ** torch.linspace(1, 0, sum(lengths), dtype=torch.float64)
+    for batch, shares in zip(batches, recency.split(lengths), strict=True):
+        errors = torch.stack([batch.members[name].point - batch.targets for name in names]).cpu().double()
+        errors = errors.where(errors.isfinite(), errors.nanmean(0))  # for those that sit out
+        counts += errors[0].isfinite().sum((0, 1))
+        errors = errors.nan_to_num_(0, 0, 0)
+        grams += torch.einsum("mbhc,nbhc->cmn", errors, errors * shares[:, None, None])
+        sizes += errors.abs_().sum((0, 1, 2)) / members
+    scales = (counts / sizes).where(sizes > 0, 0)
+    return grams * scales[:, None, None] ** 2, counts / sum(
+        batch.targets[..., 0].numel() for batch in batches
+    )

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dpr.common.messages import argument, listed
 from dpr.forecaster.baseline_models import find_season
+from dpr.forecaster.local_clock import shared_clock
 from dpr.tables.splits import Split, can_split, covering, default_lookback, split_rows, validating_on_values
 from dpr.tables.table import Table
 from dpr.training.windows import Scaler, Windows, varies
@@ -70,13 +71,22 @@ class Panel:
     scaler: Scaler
     season: int | None
     places: np.ndarray  # [C]: each one's position among the run's series, or -1 if it is none of them
-    unsteady: np.ndarray  # [C]: constant, or just after a level shift, so the learned members sit out
+    unsteady: np.ndarray  # [C]: constant, barely begun or just after a level shift, so the past misleads
+    week: int | None  # as in `Table`
+    clock: np.ndarray | None  # as in `local_clock`; it covers the rows to forecast too
+
+    @property
+    def cycles(self) -> list[int]:
+        """The lengths of the season and the week, as far as there are any."""
+        return [cycle for cycle in (self.season, self.week) if cycle]
 
     @classmethod
-    def of(cls, values: np.ndarray, channels: Channels, season: int | None) -> Self:
-        """For `values` that hold the run's own series, in order."""
+    def of(cls, table: Table, values: np.ndarray, channels: Channels, season: int | None) -> Self:
+        """For the `values` of `table` that are the run's own series, in order."""
         names, scaler, constant = channels
-        return cls(names, values, scaler, season, np.arange(len(names)), constant)
+        return cls(
+            names, values, scaler, season, np.arange(len(names)), constant, table.week, shared_clock(table)
+        )
 
 
 @dataclass(frozen=True)
@@ -95,7 +105,7 @@ class Dataset:
 
     @property
     def panel(self) -> Panel:
-        return Panel.of(self.values, self.channels, self.season)
+        return Panel.of(self.table, self.values, self.channels, self.season)
 
     @property
     def left_out(self) -> list[str]:
@@ -247,5 +257,6 @@ def _describe(data: Dataset) -> dict[str, Any]:
         "left_out": data.left_out,
         "notes": notes,
         "season": data.season,
+        "week": table.week,
         "rows_before_test": split.validation.stop,
     }

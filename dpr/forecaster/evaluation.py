@@ -71,4 +71,4 @@ def _windows(run: Fitted, table: Table, split: str) -> tuple[Panel, Windows]:
     if split in ("validation", "test"):
         check_unseen(run.seen, windows, table, split, 'pass split="all" to score every row, seen or not')
     check_targets(windows, "these rows")
-    return Panel.of(table.values, run.channels, run.season), windows
+    return Panel.of(table, table.values, run.channels, run.season), windows

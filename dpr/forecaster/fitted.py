@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from dpr.forecaster.assessment import Assessment
 from dpr.forecaster.baseline_models import Ridge
+from dpr.forecaster.calibration import Calibration
 from dpr.forecaster.dataset import LONE_NETWORK, Channels, Dataset, Task
 from dpr.forecaster.intervals import Intervals
 from dpr.forecaster.members import STATISTICAL, Learned, Member, Network
@@ -39,6 +40,7 @@ class Fitted:
     seen: tuple[Seen, ...]  # the table that the model was fitted on, and then those of its correction
     mixture: Mixture
     intervals: Intervals
+    recalibrated: Calibration | None  # on the test rows too, so only `predict` uses it. Older runs have none
     series_errors: np.ndarray  # [C, 3], as `Scores.by_series` gives them
     report: dict[str, Any]  # what was measured. It is only ever shown, and no forecast depends on it
 
@@ -84,6 +86,11 @@ class Fitted:
         experts = pd.RangeIndex(1, weights.shape[1] + 1, name="expert")
         return pd.DataFrame(weights, self.channels.names, experts)
 
+    def refitted(self) -> tuple[Mixture, Intervals]:
+        """What `predict` uses: the members, weights and intervals that have learned from the newest rows."""
+        weights, intervals = self.recalibrated or (self.mixture.weights, self.intervals)
+        return replace(self.mixture.refitted(), weights=weights), intervals
+
     def windows(self, values: np.ndarray, horizon: int) -> Windows:
         """With a horizon of 0, the windows are inputs alone, and the last ends where the values do."""
         if (rows := len(values)) < (needed := self.lookback + horizon):
@@ -98,14 +105,16 @@ class Fitted:
             "reading": asdict(self.reading),
             "seen": [asdict(seen) for seen in self.seen],
             "members": list(self.mixture.members),
+            "trimmed": self.mixture.trimmed,
             "pcr": network.options if isinstance(network, PCR) else None,
             "metrics": self.metrics,
         }
         arrays = {"constant": self.channels.constant, "series_errors": self.series_errors}
         arrays |= {f"scaler.{key}": array for key, array in self.channels.scaler._asdict().items()}
-        arrays |= {f"intervals.{key}": array for key, array in self.intervals._asdict().items()}
         tensors = {key: torch.from_numpy(array) for key, array in arrays.items()}
-        tensors["weights"] = self.mixture.weights
+        tensors |= Calibration(self.mixture.weights, self.intervals).tensors()
+        if self.recalibrated:
+            tensors |= self.recalibrated.tensors(prefix="recalibrated.")
         if pretrained := self.mixture.pretrained:
             record[PRETRAINED] = {"origin": pretrained.origin._asdict(), "windows": pretrained.most_windows}
             tensors |= {f"{PRETRAINED}.{key}": tensor for key, tensor in pretrained.correction().items()}
@@ -135,13 +144,16 @@ class Fitted:
             else:
                 members[name] = _restored_member(name, build, record, tensors)
         scaler = Scaler(*(tensors[f"scaler.{key}"].numpy() for key in Scaler._fields))
+        weights, intervals = Calibration.of(tensors)
+        recalibrated = strip_prefix("recalibrated.", tensors)
         return cls(
             task=task,
             channels=Channels(record["columns"], scaler, tensors["constant"].numpy()),
             reading=ReadOptions(**record["reading"]),
             seen=tuple(Seen(**fields) for fields in record["seen"]),
-            mixture=Mixture(members, tensors["weights"]),
-            intervals=Intervals(*(tensors[f"intervals.{key}"].numpy() for key in Intervals._fields)),
+            mixture=Mixture(members, weights, record["trimmed"]),
+            intervals=intervals,
+            recalibrated=Calibration.of(recalibrated) if recalibrated else None,
             series_errors=tensors["series_errors"].numpy(),
             report=record["metrics"],
             **{name: record[name] for name in _PLAIN_FIELDS},

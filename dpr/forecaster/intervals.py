@@ -24,7 +24,9 @@ _DEPTHS = 9.25 * np.linspace(0, 1, 48) ** 1.5  # up to 99.99%
 _STEP_GROUPS = 16  # at most; they widen along the horizon, as errors change fastest at its start
 _SHAPE_PRIOR = 20  # independent errors at which their own shape counts as much as an exponential's
 _USUAL_RATIO, _RATIO_PRIOR, _RATIO_RANGE = 1.4, 15, (1e-3, 10)  # of the errors to their spread
-_OPTIMISM = 1.15  # the validation errors are too small by this, having chosen the weights and epochs
+_REACH = 3  # standard errors; the usual ratio says nothing of a table whose own is further away
+_OPTIMISM = 1.15  # few errors are too small by this, having chosen the weights and epochs
+_OPTIMISM_PRIOR = 1000  # independent errors at which half of that is left
 
 Levels = float | Sequence[float] | None
 
@@ -60,9 +62,12 @@ class Intervals(NamedTuple):
         ratios = ratios.where(ratios.isfinite(), torch.nan).cpu()
         groups, count = step_groups(ratios.shape[1]), torch.tensor(samples)
         sizes = torch.stack([ratios[:, groups == g].clamp(*_RATIO_RANGE).nanmean() for g in groups.unique()])
-        typical = _borrow(sizes.log(), torch.tensor(_USUAL_RATIO).log(), count, _RATIO_PRIOR).exp()
+        overall, reach = sizes.log().nanmean().nan_to_num(math.log(_USUAL_RATIO)), _REACH / math.sqrt(samples)
+        usual = torch.tensor(_USUAL_RATIO).log().clamp(overall - reach, overall + reach)
+        typical = _borrow(sizes.log(), usual, count, _RATIO_PRIOR).exp()
         own = _quantiles((ratios / typical[groups, None]).numpy())
-        quantiles = _OPTIMISM * _borrow(own, torch.from_numpy(_DEPTHS), count, _SHAPE_PRIOR)
+        optimism = _borrow(torch.ones(()), torch.tensor(_OPTIMISM), count, _OPTIMISM_PRIOR)
+        quantiles = optimism * _borrow(own, torch.from_numpy(_DEPTHS), count, _SHAPE_PRIOR)
         return cls(typical.numpy(), quantiles.numpy(), count.numpy())
 
     @property
@@ -83,8 +88,8 @@ class Intervals(NamedTuple):
         return torch.from_numpy(self.typical * quantile).float()[groups, None]
 
     def bounds(self, point: Tensor, spread: Tensor, level: float) -> tuple[Tensor, Tensor]:
-        """The lower and upper ends of the interval. It never narrows along the horizon."""
-        below, above = (spread * self.factors(level, point.shape[1]).to(spread)).cummax(2).values
+        """The lower and upper ends of the interval."""
+        below, above = spread * self.factors(level, point.shape[1]).to(spread)
         return point - below, point + above
 
 

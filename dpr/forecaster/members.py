@@ -3,7 +3,7 @@
 Axes: B origins, L look-back steps, H horizon steps, C series. Tensors are in standardised units.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -12,8 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from dpr.forecaster.dataset import Panel
-from dpr.forecaster.smoothing import Smoothers
+from dpr.forecaster.smoothing import FEWEST_VALUES, Smoothers
 from dpr.training.windows import Windows
+
+MEDIAN_CYCLES = 4
+_FADING = 0.85  # a step
+_RECENT_ROWS = 12  # at least
 
 
 class Forecast(NamedTuple):
@@ -55,13 +59,46 @@ def seasonal_naive(context: Context) -> Forecast:
     return repeat_cycle(context, context.panel.season or 1)
 
 
+def weekly_naive(context: Context) -> Forecast:
+    return repeat_cycle(context, max(context.panel.cycles, default=1))
+
+
 def repeat_cycle(context: Context, length: int) -> Forecast:
     """Repeat the last `length` values, for the series that have a whole cycle."""
-    steps = torch.arange(context.windows.horizon, device=context.origins.device)
-    rows = context.origins[:, None] - length + steps % length
-    repeated = context.windows.series[rows.clamp(min=0)]
-    has_whole_cycle = (rows[:, :1, None] >= 0) & repeated[:, :1].isfinite()
-    return Forecast(repeated.where(has_whole_cycle, torch.nan))
+    repeated = _earlier(context, _steps(context) % length - length)
+    return Forecast(repeated.where(repeated[:, :1].isfinite(), torch.nan))
+
+
+def seasonal_median(context: Context) -> Forecast:
+    """The median of the last few of the longest cycle. The last value's distance from it fades."""
+    length, steps = max(context.panel.cycles, default=1), _steps(context)
+    lags = length * torch.arange(1, MEDIAN_CYCLES + 1, device=steps.device)[:, None]
+    usual = _median(_earlier(context, steps[:length] - lags))[:, steps % length]
+    distance = context.inputs[:, -1:] - _median(_earlier(context, -1 - lags))
+    return Forecast(usual + distance * _FADING ** (steps[:, None] + 1))
+
+
+def recent_median(context: Context) -> Forecast:
+    """The median of the last season. It is what suits a series that is mostly zero."""
+    count = max(_RECENT_ROWS, context.panel.season or 0)
+    recent = _earlier(context, torch.arange(-count, 0, device=context.origins.device)[:, None])
+    median = _median(recent).where(recent.isfinite().sum(1) >= FEWEST_VALUES, torch.nan)
+    return Forecast(median.expand(-1, context.windows.horizon, -1))
+
+
+def _steps(context: Context) -> Tensor:
+    return torch.arange(context.windows.horizon, device=context.origins.device)
+
+
+def _earlier(context: Context, offsets: Tensor) -> Tensor:
+    """[B, *offsets.shape, C]: the values at negative `offsets` from each origin, and NaN before the table."""
+    rows = context.origins.view(-1, *[1] * offsets.dim()) + offsets
+    return context.windows.series[rows.clamp(min=0)].where(rows[..., None] >= 0, torch.nan)
+
+
+def _median(values: Tensor) -> Tensor:
+    """Over axis 1. Of two middle values, `nanmedian` alone would take the lower."""
+    return (values.nanmedian(1).values - (-values).nanmedian(1).values) / 2
 
 
 def ets(context: Context) -> Forecast:
@@ -73,8 +110,21 @@ def theta(context: Context) -> Forecast:
 
 
 # These are fitted to whatever series they are given, so a run holds only their names.
-STATISTICAL: dict[str, Member] = {"seasonal_naive": seasonal_naive, "ets": ets, "theta": theta}
-BASELINES: dict[str, Member] = {"last_value": last_value, "seasonal_naive": seasonal_naive}
+STATISTICAL: dict[str, Member] = {
+    member.__name__: member
+    for member in (seasonal_naive, weekly_naive, seasonal_median, recent_median, ets, theta)
+}
+BASELINES: dict[str, Member] = {
+    member.__name__: member for member in (last_value, seasonal_naive, weekly_naive)
+}
+# These take the level of the past for that of the future.
+REPEATING = ("seasonal_naive", "weekly_naive", "seasonal_median", "recent_median")
+
+
+def suited(members: Mapping[str, Member], panel: Panel) -> dict[str, Member]:
+    """Those of `members` whose cycle the panel has."""
+    has_cycle = {"weekly_naive": panel.week, "seasonal_median": panel.season}
+    return {name: member for name, member in members.items() if has_cycle.get(name, True)}
 
 
 @dataclass(frozen=True)

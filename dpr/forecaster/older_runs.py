@@ -37,6 +37,7 @@ def upgraded(record: dict[str, Any], tensors: dict[str, Tensor]) -> tuple[dict[s
         "notes": [note.removesuffix(".") for note in facts["notes"]],
         "reading": record["reading"] | {"absent": "missing", "aggregate": "mean"},
         "members": list(metrics["members"]),
+        "trimmed": False,
         "seen": _seen(record),
     }, tensors
 

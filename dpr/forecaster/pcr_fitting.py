@@ -112,6 +112,7 @@ def _assess(
         seen=run.seen if seen.checksum == run.seen[-1].checksum else (*run.seen, seen),
         mixture=corrected.mixture,
         intervals=corrected.intervals,
+        recalibrated=corrected.recalibrated or run.recalibrated,
         series_errors=corrected.series_errors,
         report=report,
     )

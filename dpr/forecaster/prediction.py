@@ -1,6 +1,7 @@
 """The forecast after a table's last row, in its units, and what the user should know of it."""
 
 import warnings
+from dataclasses import replace
 from itertools import compress
 
 import numpy as np
@@ -11,12 +12,13 @@ from dpr.forecaster import summary
 from dpr.forecaster.dataset import Panel
 from dpr.forecaster.fitted import Fitted
 from dpr.forecaster.level_shifts import level_shifted
-from dpr.forecaster.smoothing import fit_rows, quietly, shifted_rows
+from dpr.forecaster.local_clock import forecast_clock
+from dpr.forecaster.members import MEDIAN_CYCLES
+from dpr.forecaster.smoothing import FEWEST_VALUES, fit_rows, quietly, shifted_rows
 from dpr.tables.table import Table
 from dpr.training.windows import Scaler, Windows, varies
 
 _SHRUNK = 0.01  # of the run's deviation; the learned members' least errors would swamp such a series
-_FEWEST_VALUES = 4  # with fewer, ETS and Theta sit out
 
 _Remarks = dict[str, np.ndarray]  # each warning, and the series [C] that it is about
 
@@ -43,12 +45,13 @@ def forecast(run: Fitted, table: Table, levels: list[float]) -> tuple[list[np.nd
         panel, remarks = _panel_at_last_values(run, table, rows_early)
     _warn(run, table, {"with no value at all, so not forecast": empty} | remarks, rows_early, levels)
 
-    horizon, mixture = run.task.horizon, run.mixture.refitted()
+    horizon, (mixture, intervals) = run.task.horizon, run.refitted()
+    panel = replace(panel, clock=forecast_clock(table, rows_early, len(panel.values), horizon))
     padded = np.pad(panel.values, [(0, horizon), (0, 0)], constant_values=np.nan)
     windows = Windows(panel.scaler.standardise(padded, run.task.device), run.lookback, horizon)
     (batch,) = mixture.batches(panel, windows.within(slice(len(windows) - 1, len(padded))), 1)
     point, spread = mixture.mix(batch)
-    bounds = [bound for level in levels for bound in run.intervals.bounds(point, spread, level)]
+    bounds = [bound for level in levels for bound in intervals.bounds(point, spread, level)]
     parts = [np.where(empty, np.nan, panel.scaler.restore(part[0])) for part in (point, *bounds)]
     floor = np.where(_stops_at_zero(table.values, parts[0]), 0, -np.inf)
     return [np.maximum(part, floor) for part in parts], rows_early
@@ -59,7 +62,9 @@ def _panel_at_last_row(run: Fitted, table: Table) -> tuple[Panel, _Remarks]:
     values, lookback = table.values, run.lookback
     if len(values) < lookback:
         raise ValueError(f"the data has {len(values):,} rows, but a forecast needs the last {lookback:,}")
-    first = max(0, len(values) - _recent_rows(run))  # a gap there is filled from the last value before it
+    first = max(
+        0, len(values) - _recent_rows(run, table)
+    )  # a gap there is filled from the last value before it
     recent = values[first - np.isnan(values[first::-1]).argmin(0).max() :]
     missing, shifted = np.isnan(recent), level_shifted(values, lookback, run.season)
     empty, stale, gappy = missing.all(0), missing[-lookback:].all(0), missing[-lookback:].any(0)
@@ -68,7 +73,7 @@ def _panel_at_last_row(run: Fitted, table: Table) -> tuple[Panel, _Remarks]:
         f"with missing values in the last {lookback:,} rows, which were filled": gappy & ~stale,
         summary.level_shift(lookback): shifted & ~run.channels.constant,
     }
-    return Panel.of(recent, run.channels, run.season), remarks
+    return Panel.of(table, recent, run.channels, run.season), remarks
 
 
 @quietly()
@@ -77,29 +82,30 @@ def _panel_at_last_values(run: Fitted, table: Table, rows_early: np.ndarray) -> 
     known, scaler, constant = run.channels
     places = pd.Index(known).get_indexer(pd.Index(table.names))
     new, counts = places < 0, (~np.isnan(table.values)).sum(0)
-    if 0 < counts[~new].max(initial=0) < _FEWEST_VALUES:
+    if 0 < counts[~new].max(initial=0) < FEWEST_VALUES:
         raise ValueError(
-            f"each of the run's series has under {_FEWEST_VALUES} values in the data; a run does not keep "
+            f"each of the run's series has under {FEWEST_VALUES} values in the data; a run does not keep "
             "their history, so give the earlier rows as well as the new ones"
         )
     pretrained = run.mixture.pretrained
-    rows = max(_recent_rows(run), pretrained.context_length if pretrained else 0)
+    rows = max(_recent_rows(run, table), pretrained.context_length if pretrained else 0)
     values = shifted_rows(table.values[-rows - rows_early.max() :], -rows_early)[-rows:]
-    recent = values[-_recent_rows(run) :]
-    unsteady = ~varies(recent) | level_shifted(recent, run.lookback, run.season)
+    recent = values[-_recent_rows(run, table) :]
+    unsteady = ~varies(recent) | (counts < FEWEST_VALUES) | level_shifted(recent, run.lookback, run.season)
     values = np.pad(values, [(max(0, run.lookback - len(values)), 0), (0, 0)], constant_values=np.nan)
     own = Scaler.fit(recent)
     rescaled = new | constant[places] | (own.std < _SHRUNK * scaler.std[places])
     scaler = Scaler(*np.where(rescaled, own, np.array(scaler)[:, places]))
-    panel = Panel(table.names, values, scaler, run.season, np.where(rescaled, -1, places), unsteady)
+    places = np.where(rescaled, -1, places)
+    panel = Panel(table.names, values, scaler, run.season, places, unsteady, table.week, clock=None)
     if run.mixture.network is None:
         return panel, {}
     return panel, {"that the run was not fitted on, so forecast without its network": new}
 
 
-def _recent_rows(run: Fitted) -> int:
+def _recent_rows(run: Fitted, table: Table) -> int:
     """All that the members need, except a pretrained one."""
-    return fit_rows(run.season or 1) + run.lookback
+    return max(fit_rows(run.season or 1), MEDIAN_CYCLES * (table.week or 0)) + run.lookback
 
 
 def _warn(run: Fitted, table: Table, remarks: _Remarks, rows_early: np.ndarray, levels: list[float]) -> None:
@@ -114,8 +120,8 @@ def _warn(run: Fitted, table: Table, remarks: _Remarks, rows_early: np.ndarray, 
             f"{listed(list(compress(table.names, ended)))}. Each is forecast from its own values alone, so a "
             f"plan in the later rows of {listed(list(compress(table.names, ~ended)))} would be ignored"
         )
-    if max(levels, default=0) > run.intervals.highest_level:
-        messages.append(summary.too_few_errors(run.intervals.highest_level))
+    if max(levels, default=0) > (highest := run.refitted()[1].highest_level):
+        messages.append(summary.too_few_errors(highest))
     for message in messages:
         warnings.warn(message, stacklevel=5)
 

@@ -36,7 +36,7 @@ _SPIKE = 10  # times the median change from one row to the next
 _STRAY_SLOPE = 3  # the squared t statistic of the slope that one stray value at either end makes
 
 _POWERS = np.array([0, 0.25, 0.5, 0.75, 1])  # of the level, to which errors may be proportional
-_LEVEL_FLOOR = 0.1  # of the mean; it is added to the level, so that a forecast of zero has an error too
+_LEVEL_FLOOR = 4  # times the mean error and its share of the mean level
 _TINY = np.finfo(float).tiny
 
 
@@ -68,6 +68,7 @@ class Smoothers:
         self._parameters = np.where(seen.sum(0) >= FEWEST_VALUES, fits, np.nan)
         *self._states, errors = map(np.stack, zip(*smooth(adjusted, season, *self._parameters), strict=True))
 
+        spikes[0] = 0  # nothing forecast the first value, so it shows no error
         errors = (errors + spikes[:, None]) * self._factors[rows % season, None]  # [rows, 2, C]
         self._error_sizes = _ErrorSizes(values, errors, seen, halflife=max(6, season))
 
@@ -98,16 +99,20 @@ class _ErrorSizes:
     """
 
     def __init__(self, values: np.ndarray, errors: np.ndarray, seen: np.ndarray, halflife: int) -> None:
-        past, sizes = np.where(seen, values, np.nan), np.abs(errors).mean(1)
-        self._floor = _LEVEL_FLOOR * np.nanmean(np.abs(past), 0) + _TINY
+        sizes = np.abs(errors).mean(1)
+        # The noisier a series is, the less a low forecast promises a small error.
+        error, mean = sizes.mean(0, where=seen), np.abs(values).mean(0, where=seen)
+        self._floor = _LEVEL_FLOOR * error * np.nan_to_num(error / mean) + _TINY
         levels = (values - errors.mean(1)).clip(0) + self._floor
         logs = np.where(seen, np.log(levels), np.nan)
         logs -= np.nanmean(logs, 0)  # so that the totals of all powers are in one unit
         totals = np.stack([np.nansum(sizes * np.exp(-power * logs), 0) for power in _POWERS])
         weights = _likelihoods(totals, seen.sum(0) / 2)  # their root, to be cautious
-        self._power = np.where(np.nanmin(past, 0) >= 0, _POWERS @ weights, 0)
+        self._power = np.where(((values < 0) & seen).any(0), 0, _POWERS @ weights)
         known = ~np.isnan(values)
-        self._running = _running_mean(np.where(known, sizes / levels**self._power, 0), known, halflife)
+        # A ratio of means, since one large error at a level near zero would swamp a mean of ratios.
+        totals, units = (_running_sums(each, known, halflife) for each in (sizes, levels**self._power))
+        self._running = (totals / units).mean(1)
 
     def after(self, rows: np.ndarray, forecast: np.ndarray) -> np.ndarray:
         """For a `forecast` [B, H, C] that is made after each series' `rows` [B, 1, C]."""
@@ -212,14 +217,13 @@ def _likelihoods(totals: np.ndarray, count: np.ndarray) -> np.ndarray:
     return weights / weights.sum(0)
 
 
-def _running_mean(values: np.ndarray, known: np.ndarray, halflife: int) -> np.ndarray:
-    """The mean of two exponentially weighted means of `values`: a quick one, and one ten times as slow."""
-    decay = 0.5 ** (1 / (halflife * np.array([[1], [10]])))
-    kept = np.where(known[:, None], decay, 1)
-    sums = values[:, None] * (1 - decay)
+def _running_sums(values: np.ndarray, known: np.ndarray, halflife: int) -> np.ndarray:
+    """[rows, 2, C]: two exponentially weighted sums of `values`, a quick one and one ten times as slow."""
+    decay = np.where(known[:, None], 0.5 ** (1 / (halflife * np.array([[1], [10]]))), 1)
+    sums = np.where(known, values, 0)[:, None].repeat(2, 1)
     for row in range(1, len(sums)):
-        sums[row] += kept[row] * sums[row - 1]
-    return (sums / (1 - decay ** known.cumsum(0)[:, None])).mean(1)
+        sums[row] += decay[row] * sums[row - 1]
+    return sums
 
 
 def _line(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

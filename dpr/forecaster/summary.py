@@ -8,7 +8,12 @@ from dpr.common.messages import counted, listed, printable
 from dpr.forecaster.dataset import LONE_NETWORK
 from dpr.forecaster.pretrained import WITHOUT_PCR
 
-_LABELS = {"last_value": "last value", "seasonal_naive": "seasonal naive", "ridge": "ridge regression"}
+_LABELS = {
+    "last_value": "last value",
+    "seasonal_median": "seasonal median",
+    "recent_median": "recent median",
+    "ridge": "ridge regression",
+}
 _LABELS[WITHOUT_PCR] = "pretrained, without PCR"
 
 
@@ -109,6 +114,8 @@ def _errors(metrics: Mapping[str, Any]) -> list[str]:
 def _label(name: str, metrics: Mapping[str, Any]) -> str:
     if name == "seasonal_naive":
         return f"seasonal naive ({metrics['data']['season'] or 'no season'})"
+    if name == "weekly_naive":
+        return f"seasonal naive ({metrics['data']['week'] or 'no week'})"
     return _LABELS.get(name, name)
 
 
@@ -171,7 +178,7 @@ def _verdict(metrics: Mapping[str, Any]) -> list[str]:
     for name, errors in baselines.items():
         lost = [metric for metric, winners in metrics["beaten_by"].items() if name in winners]
         if gaps := [f"whose {m.upper()} is {_lower(errors[m], test[m])}" for m in lost]:
-            losses.append(f"The model loses to {_LABELS.get(name, name)}, {' and '.join(gaps)}.")
+            losses.append(f"The model loses to {_label(name, metrics)}, {' and '.join(gaps)}.")
     if losses:
         return losses
     best = min(errors["mse"] for errors in baselines.values())

@@ -57,6 +57,7 @@ class Table:
     columns: pd.Index
     step: str | None  # in words, such as "1 hour"
     season: int | None  # the steps in the calendar's cycle
+    week: int | None  # the steps in a week, where the season is a day
     notes: Notes
     options: ReadOptions  # those given, and those settled that hold for later files of the same data
     timed: bool
@@ -215,14 +216,16 @@ def _labelled(reading: Reading, cells: Cells, layout: Layout, given: ReadOptions
     columns, frequency = layout.numbers.columns, layout.frequency
     labels = [cells.labels[name] for name in columns]
     series, column = np.divmod(np.arange(len(reading.axes) * len(columns)), len(columns))
-    words = season = None
+    words = season = week = None
     if frequency and (step := frequency.step):
         words, season = (step.words, step.season) if frequency.regular else (f"about {step.words}", None)
+        week = step.week if frequency.regular else None
     table = Table(
         values=reading.values,
         columns=channel_names(reading.keys, columns) if layout.ids else pd.Index(labels),
         step=words,
         season=season,
+        week=week,
         notes=cells.notes + layout.notes + reading.notes,
         options=layout.remembered(given),
         timed=layout.time is not None,

@@ -8,10 +8,8 @@ import torch
 
 from dpr import Forecaster
 from dpr.cli import main
-from dpr.forecaster.calibration import solve_weights
 from dpr.forecaster.dataset import Task, prepare
-from dpr.forecaster.members import Forecast
-from dpr.forecaster.mixture import MEMBERS, Batch
+from dpr.forecaster.mixture import MEMBERS
 from dpr.forecaster.summary import results
 from dpr.tables.table import as_table
 from dpr.training.checkpoint import Checkpoint
@@ -47,25 +45,16 @@ def mixed(days):
     return auto(days)
 
 
-def test_the_default_mixes_five_members_and_says_how(mixed, days):
+def test_the_default_mixes_its_members_and_says_how(mixed, days):
     assert Forecaster(6).model == "auto"
     members, summary = mixed.metrics["members"], mixed.summary()
-    assert tuple(members) == MEMBERS
+    assert set(MEMBERS) - set(members) == {"weekly_naive"}  # a week is already the season of days
     assert sum(member["weight"] for member in members.values()) == pytest.approx(1)
-    assert len(re.findall(r"MSE .* MAE .* weight", summary)) == 5
+    assert len(re.findall(r"MSE .* MAE .* weight", summary)) == 7
     assert summary.count("columns do not inform each other") == 1
     assert mixed.metrics["test"]["mae"] < members["dprnet"]["mae"]
     assert mixed.evaluate(days) == mixed.metrics["test"]
     assert mixed.evaluate(days, "validation") == mixed.metrics["validation"]
-
-
-def test_weights_follow_many_errors_and_stay_near_equal_on_few():
-    errors = torch.randn(2, 50, 4, 3, generator=torch.Generator().manual_seed(0))
-    zeros = torch.zeros(50, 4, 3)
-    members = {"ets": Forecast(errors[0]), "theta": Forecast(5 * errors[1])}
-    batch = Batch(torch.arange(50), torch.arange(3), members, zeros, zeros, zeros)
-    assert solve_weights([batch], ["ets", "theta"], 1000)["ets"] > 0.9
-    assert 0.5 < solve_weights([batch], ["ets", "theta"], 0.1)["ets"] < 0.6
 
 
 def test_the_test_rows_reach_only_the_refitted_members(mixed, days):
@@ -77,7 +66,9 @@ def test_the_test_rows_reach_only_the_refitted_members(mixed, days):
     assert not np.allclose(other.predict(days), mixed.predict(days), rtol=1e-5)
 
 
-@pytest.mark.parametrize("name", MEMBERS[1:])
+@pytest.mark.parametrize(
+    "name", ["ridge", "seasonal_naive", "seasonal_median", "recent_median", "ets", "theta"]
+)
 def test_a_member_by_name_scores_as_it_does_in_the_mixture(mixed, days, name, tmp_path):
     alone = Forecaster(6, model=name).fit(days, progress=False)
     assert alone.metrics["test"]["mae"] == pytest.approx(mixed.metrics["members"][name]["mae"])

@@ -58,6 +58,14 @@ class Step:
         return int(steps) if steps > 1 and steps % 1 == 0 else None
 
     @property
+    def week(self) -> int | None:
+        """The steps in a week, where that is longer than the season."""
+        if self.kind != "clock" or not self.season:
+            return None
+        steps = len(self.open) or int(WEEK // self.size)
+        return steps if steps > self.season else None
+
+    @property
     def option(self) -> str:
         """What `parse_step` reads back: "15min", "1D Mon-Fri", "1h Mon-Fri 09:00-17:00 Sat 09:00-12:00"."""
         count, unit, _ = self._measure()

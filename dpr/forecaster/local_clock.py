@@ -1,0 +1,61 @@
+"""Cycles follow the local clock, though rows are evenly spaced in UTC.
+
+A table's `clock` is the number of rows by which local time is ahead, at each row. Before a forecast, the
+rows from before the clocks changed are moved, so that 07:00 yesterday is one day of rows before 07:00 today.
+After it, each step reads the forecast for its own local time.
+"""
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from dpr.tables.table import Table
+
+
+def shared_clock(table: Table) -> np.ndarray | None:
+    """[rows, 1], or None if the clocks never change or the series cover different times."""
+    if table.times is None or table.local_times(table.names[0]) is None:
+        return None
+    clock = _rows_ahead(pd.DatetimeIndex(table.times))
+    return clock[:, None] if clock.any() else None
+
+
+def forecast_clock(table: Table, rows_early: np.ndarray, rows: int, horizon: int) -> np.ndarray | None:
+    """[rows + horizon, C]: around each series' last value, which is `rows_early` before its last row."""
+    if table.local_times(table.names[0]) is None:
+        return None
+    clocks: dict[tuple[object, ...], np.ndarray] = {}
+    columns = []
+    for name, early in zip(table.names, rows_early, strict=True):
+        times = table.series(name).index if table.times is None else table.times
+        key = len(times), times[-1], early
+        if key not in clocks:
+            past = times[: len(times) - early][-rows:]
+            clock = _rows_ahead(pd.DatetimeIndex(past.append(table.future(name, horizon, early))))
+            clocks[key] = np.pad(clock, (rows + horizon - len(clock), 0), "edge")
+        columns.append(clocks[key])
+    return np.stack(columns, 1) if any(clock.any() for clock in clocks.values()) else None
+
+
+def source_rows(clock: np.ndarray, origin: int) -> np.ndarray:
+    """For each row, the one to put in its place, so that the past is on the clock that holds at `origin`."""
+    rows = np.arange(len(clock))[:, None]
+    moved = (rows + clock[origin - 1] - clock).clip(0, origin - 1)
+    return np.where(rows < origin, moved, rows)
+
+
+def source_steps(clock: np.ndarray, origins: Tensor, horizon: int) -> Tensor:
+    """[B, H, C or 1]: for each step, the one that is for its local time. That may be outside the horizon."""
+    ahead, steps = torch.from_numpy(clock).to(origins.device), torch.arange(horizon, device=origins.device)
+    return steps[:, None] + ahead[origins[:, None] + steps] - ahead[origins - 1, None]
+
+
+def _rows_ahead(times: pd.DatetimeIndex) -> np.ndarray:
+    """Counted from the first row. Rows that are uneven in UTC, as days are, are on the local clock."""
+    utc, local = times.tz_convert(None).to_numpy(), times.tz_localize(None).to_numpy()
+    steps = np.unique(np.diff(utc))
+    if len(steps) != 1:
+        return np.zeros(len(times), int)
+    offsets = local - utc
+    return ((offsets - offsets[0]) / steps[0]).astype(int)
