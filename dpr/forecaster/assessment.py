@@ -49,10 +49,10 @@ def assess(
 ) -> Assessment:
     """Choose weights and intervals on the validation windows, then score on the test windows.
 
-    After that, they are chosen again on both parts for `predict`. With `intervals`, nothing is chosen.
-    Coverage is measured at `levels` and the usual ones.
+    After that, they are chosen again on both parts for `predict`, except for a lone network, which is never
+    refitted. With `intervals`, nothing is chosen. Coverage is measured at `levels` and the usual ones.
     """
-    panel, choosing = data.panel, intervals is None
+    panel, refits = data.panel, intervals is None and not data.task.lone_network
     rivals = rivals | (mixture.pretrained.rivals() if mixture.pretrained else {})
     batches, validation_sample = _forecasts(mixture, panel, data.validation, batch_size, {})
     if intervals is None:
@@ -65,7 +65,7 @@ def assess(
     with DPRWatch(network) as watch:
         batches, test_sample = _forecasts(mixture, panel, data.test, batch_size, rivals)
         scores = Scores(mixture, batches, panel, data.test, coverage)
-    recalibrated = calibrate(mixture, [validation_sample, test_sample], data) if choosing else None
+    recalibrated = calibrate(mixture, [validation_sample, test_sample], data) if refits else None
 
     test = scores.means()
     baselines = {name: scores.means(name) for name in (*rivals, "ridge") if name in scores.errors}

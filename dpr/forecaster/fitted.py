@@ -40,7 +40,7 @@ class Fitted:
     seen: tuple[Seen, ...]  # the table that the model was fitted on, and then those of its correction
     mixture: Mixture
     intervals: Intervals
-    recalibrated: Calibration | None  # on the test rows too, so only `predict` uses it. Older runs have none
+    recalibrated: Calibration | None  # on the test rows too, so only `predict` uses it
     series_errors: np.ndarray  # [C, 3], as `Scores.by_series` gives them
     report: dict[str, Any]  # what was measured. It is only ever shown, and no forecast depends on it
 

@@ -23,6 +23,7 @@ from dpr.common.messages import argument
 _DEPTHS = 9.25 * np.linspace(0, 1, 48) ** 1.5  # up to 99.99%
 _STEP_GROUPS = 16  # at most; they widen along the horizon, as errors change fastest at its start
 _SHAPE_PRIOR = 20  # independent errors at which their own shape counts as much as an exponential's
+_GROWTH_PRIOR = 40  # more for how they grow by step, as each step has only a few of them
 _USUAL_RATIO, _RATIO_PRIOR, _RATIO_RANGE = 1.4, 15, (1e-3, 10)  # of the errors to their spread
 _REACH = 3  # standard errors; the usual ratio says nothing of a table whose own is further away
 _OPTIMISM = 1.15  # few errors are too small by this, having chosen the weights and epochs
@@ -60,11 +61,19 @@ class Intervals(NamedTuple):
     def fit(cls, ratios: Tensor, samples: float) -> Self:
         """From `relative_errors` [B, H, C] that are worth so many independent `samples`."""
         ratios = ratios.where(ratios.isfinite(), torch.nan).cpu()
-        groups, count = step_groups(ratios.shape[1]), torch.tensor(samples)
-        sizes = torch.stack([ratios[:, groups == g].clamp(*_RATIO_RANGE).nanmean() for g in groups.unique()])
-        overall, reach = sizes.log().nanmean().nan_to_num(math.log(_USUAL_RATIO)), _REACH / math.sqrt(samples)
-        usual = torch.tensor(_USUAL_RATIO).log().clamp(overall - reach, overall + reach)
-        typical = _borrow(sizes.log(), usual, count, _RATIO_PRIOR).exp()
+        groups, count, bounded = (
+            step_groups(ratios.shape[1]),
+            torch.tensor(samples),
+            ratios.clamp(*_RATIO_RANGE),
+        )
+        size = bounded.nanmean().nan_to_num(_USUAL_RATIO).log()
+        growth = (
+            torch.stack([bounded[:, groups == group].nanmean() for group in groups.unique()]).log() - size
+        )
+        reach = _REACH / math.sqrt(samples)
+        usual = torch.tensor(_USUAL_RATIO).log().clamp(size - reach, size + reach)
+        size = _borrow(size, usual, count, _RATIO_PRIOR)
+        typical = (size + _borrow(growth, torch.zeros(()), count, _GROWTH_PRIOR)).exp()
         own = _quantiles((ratios / typical[groups, None]).numpy())
         optimism = _borrow(torch.ones(()), torch.tensor(_OPTIMISM), count, _OPTIMISM_PRIOR)
         quantiles = optimism * _borrow(own, torch.from_numpy(_DEPTHS), count, _SHAPE_PRIOR)

@@ -108,7 +108,7 @@ class _ErrorSizes:
         logs -= np.nanmean(logs, 0)  # so that the totals of all powers are in one unit
         totals = np.stack([np.nansum(sizes * np.exp(-power * logs), 0) for power in _POWERS])
         weights = _likelihoods(totals, seen.sum(0) / 2)  # their root, to be cautious
-        self._power = np.where(((values < 0) & seen).any(0), 0, _POWERS @ weights)
+        self._power = np.where(((values < 0) & seen).any(0), 0, _POWERS @ weights / weights.sum(0))
         known = ~np.isnan(values)
         # A ratio of means, since one large error at a level near zero would swamp a mean of ratios.
         totals, units = (_running_sums(each, known, halflife) for each in (sizes, levels**self._power))
@@ -206,15 +206,15 @@ def _fit(values: np.ndarray, season: int) -> np.ndarray:
         *rates, share = np.array(points).T[..., None]
         candidates = np.stack(np.broadcast_arrays(*rates, np.where(share > 0, level, start), share * slope))
         totals = sum(np.abs(error) for *_, error in smooth(values, season, *candidates))
-        fits.append((_likelihoods(np.asarray(totals), count) * candidates).sum(1))
+        weights = _likelihoods(np.asarray(totals), count)
+        fits.append((weights * candidates).sum(1) / weights.sum(0))
     return np.stack(fits, 1)
 
 
 def _likelihoods(totals: np.ndarray, count: np.ndarray) -> np.ndarray:
-    """Weights that sum to 1, for candidates whose `count` Laplace errors have such `totals` [N, C]."""
+    """Relative to the best, of candidates whose `count` Laplace errors have such `totals` [N, C]."""
     totals = totals + _TINY
-    weights = (totals.min(0) / totals) ** count
-    return weights / weights.sum(0)
+    return (totals.min(0) / totals) ** count
 
 
 def _running_sums(values: np.ndarray, known: np.ndarray, halflife: int) -> np.ndarray:

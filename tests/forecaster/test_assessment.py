@@ -95,9 +95,9 @@ def test_scores_and_forecasts_depend_on_neither_batch_size_nor_batch_mates(waves
 
 def test_the_summary_says_which_side_won(fitted, waves):
     poor = fit(waves, **LINEAR, learning_rate=0)
-    assert poor.metrics["beaten_by"]["mse"] == ["seasonal_naive", "ridge"]
+    assert poor.metrics["beaten_by"]["mse"] == ["seasonal_naive", "weekly_naive", "ridge"]
     assert re.search(
-        r"loses to seasonal naive \(24\), whose MSE.*\n.*loses to ridge regression", poor.summary()
+        r"loses to seasonal naive \(24\), whose MSE.*\n.*\n.*loses to ridge regression", poor.summary()
     )
     metrics = fitted.metrics | {
         "test": {"mse": 0, "mae": 0, "windows": 1},
