@@ -6,6 +6,8 @@ They are never made again. A release that saves something new gets a folder of i
 """
 
 import gzip
+import io
+import json
 import sys
 from functools import partial
 from pathlib import Path
@@ -60,6 +62,7 @@ FITTED = {
     "pcr on a named head": partial(corrected, steps, head="2", layout="B L d"),
     "pcr, joint": partial(corrected, BUILT_IN["dlinear"]),
 }
+ILL_CONDITIONED = "pcr on dprnet"
 UNFITTED = {f"unfitted pcr, {name}": FITTED[f"pcr, {name}"] for name in ROUTINGS}
 MODULES = {
     "layer": partial(DPR, C, **LAYER),
@@ -123,6 +126,16 @@ def save_modules(folder):
             torch.save(content, file)
 
 
+def save_exact_output(folder):
+    """In fp64, for a module whose terms cancel so far that its fp32 output depends on the CPU."""
+    modules, tensors = (
+        torch.load(io.BytesIO(gzip.decompress((folder / f"{name}.pt.gz").read_bytes())), weights_only=False)
+        for name in ("modules", "tensors")
+    )
+    exact = modules[ILL_CONDITIONED].double()(tensors["x"].double())
+    (folder / "exact.json").write_text(json.dumps(exact.tolist()) + "\n")
+
+
 def save_runs(folder):
     days = pd.date_range("2021-03-01", periods=120, name="day")
     cycles = np.sin(np.arange(120)[:, None] * [0.9, 2.1]) * [5, 1] + [20, 0]
@@ -165,5 +178,6 @@ def save_mixtures(folder):
 
 if __name__ == "__main__":
     target = Path(sys.argv[1])
-    for save in {"format2": (save_modules, save_runs), "format3": (save_mixtures,)}[target.name]:
+    steps_of = {"format2": (save_modules, save_exact_output, save_runs), "format3": (save_mixtures,)}
+    for save in steps_of[target.name]:
         save(target)

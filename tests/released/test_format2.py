@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from dpr import Forecaster, detach_dpr
-from tests.released.make import ADAPTERS, MODULES, TABLES
+from tests.released.make import ADAPTERS, ILL_CONDITIONED, MODULES, TABLES
 
 SAVED = Path(__file__).parent / "format2"
 STAND_INS = ["as in neuralforecast", "as in transformers", "after a decoder", "with a reported scale"]
@@ -32,19 +32,27 @@ def tensors():
     return load("tensors.pt.gz")
 
 
+def check_output(module, name, tensors):
+    x, expected = tensors["x"], tensors["y"][name]
+    if name == ILL_CONDITIONED:  # its saved fp32 output is itself 2e-5 from the exact one
+        module, x = copy.deepcopy(module).double(), x.double()
+        expected = x.new_tensor(json.loads((SAVED / "exact.json").read_text()))
+    torch.testing.assert_close(module(x), expected)
+
+
 @pytest.mark.parametrize("name", [*MODULES, *STAND_INS])
 def test_a_pickled_module_gives_the_same_numbers_and_can_be_copied_and_loaded_into(modules, tensors, name):
     again = copy.deepcopy(modules[name])
     again.load_state_dict(modules[name].state_dict())
     for module in (modules[name], again):
-        torch.testing.assert_close(module(tensors["x"]), tensors["y"][name])
+        check_output(module, name, tensors)
 
 
 @pytest.mark.parametrize("name", MODULES)
 def test_a_state_dict_gives_the_same_numbers(tensors, name):
     module = MODULES[name]().eval()
     module.load_state_dict(tensors["states"][name])
-    torch.testing.assert_close(module(tensors["x"]), tensors["y"][name])
+    check_output(module, name, tensors)
 
 
 @pytest.mark.parametrize("name", ADAPTERS)
