@@ -6,19 +6,17 @@ from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import nn
 
 from dpr.forecaster.baseline_models import fit_ridge
-from dpr.forecaster.calibration import Calibration, Sample, calibrate, sample_size
-from dpr.forecaster.dataset import Dataset, Panel
-from dpr.forecaster.intervals import Coverage, Intervals
+from dpr.forecaster.calibration import Calibration, calibrate
+from dpr.forecaster.dataset import Dataset
+from dpr.forecaster.intervals import Intervals
 from dpr.forecaster.level_shifts import level_shifted
 from dpr.forecaster.members import BASELINES, Learned, Member, suited
-from dpr.forecaster.mixture import Batch, Mixture
-from dpr.forecaster.scores import MIXTURE, Scores
+from dpr.forecaster.mixture import Mixture
+from dpr.forecaster.scores import MIXTURE, Scores, coverage_of, forecasts
 from dpr.training.scoring import DPRWatch
-from dpr.training.windows import Windows
 
 _USUAL_LEVELS = (50, 80, 90, 95, 99)
 
@@ -54,17 +52,17 @@ def assess(
     """
     panel, refits = data.panel, intervals is None and not data.task.lone_network
     rivals = rivals | (mixture.pretrained.rivals() if mixture.pretrained else {})
-    batches, validation_sample = _forecasts(mixture, panel, data.validation, batch_size, {})
+    batches, validation_sample = forecasts(mixture, panel, data.validation, batch_size)
     if intervals is None:
         weights, intervals = calibrate(mixture, [validation_sample], data)
         mixture = replace(mixture, weights=weights)
     validation = Scores(mixture, batches, panel, data.validation)
 
-    coverage = Coverage(intervals, sorted({*_USUAL_LEVELS, *levels}), torch.from_numpy(~panel.unsteady))
     network = nn.Identity() if mixture.network is None else mixture.network
     with DPRWatch(network) as watch:
-        batches, test_sample = _forecasts(mixture, panel, data.test, batch_size, rivals)
-        scores = Scores(mixture, batches, panel, data.test, coverage)
+        batches, test_sample = forecasts(mixture, panel, data.test, batch_size, rivals)
+        scores = Scores(mixture, batches, panel, data.test)
+    coverage = coverage_of(mixture, intervals, sorted({*_USUAL_LEVELS, *levels}), panel, test_sample)
     recalibrated = calibrate(mixture, [validation_sample, test_sample], data) if refits else None
 
     test = scores.means()
@@ -84,7 +82,7 @@ def assess(
             for metric in ("mse", "mae")
         },
         "members": {name: scores.means(name) for name in mixture.members},
-        "intervals": {"coverage": coverage.percentages(), "highest_level": intervals.highest_level},
+        "intervals": {"coverage": coverage, "highest_level": intervals.highest_level},
         "level_shifts": list(compress(panel.names, shifted)),
         **watch.summary(),
         "parameters": sum(p.numel() for p in network.parameters()),
@@ -94,14 +92,3 @@ def assess(
     if mixture.pretrained:
         report["pretrained"] = mixture.pretrained.report()
     return Assessment(mixture, intervals, recalibrated, scores.by_series(data.split.validation.stop), report)
-
-
-def _forecasts(
-    mixture: Mixture, panel: Panel, windows: Windows, batch_size: int, rivals: dict[str, Member]
-) -> tuple[Iterable[Batch], Sample]:
-    """The batches to score, and a sample that is small enough to keep. On most tables that is all."""
-    most = sample_size(windows)
-    sample = Sample(windows, list(mixture.batches(panel, windows, batch_size, most, rivals)))
-    if most >= mixture.affordable(windows):
-        return sample.batches, sample
-    return mixture.batches(panel, windows, batch_size, rivals=rivals), sample

@@ -9,8 +9,7 @@ import torch
 from dpr.common.checks import check_choice
 from dpr.forecaster.dataset import Panel, check_targets
 from dpr.forecaster.fitted import Fitted
-from dpr.forecaster.intervals import Coverage
-from dpr.forecaster.scores import Scores
+from dpr.forecaster.scores import Scores, coverage_of, forecasts, mean_errors
 from dpr.forecaster.seen_rows import check_unseen
 from dpr.tables.splits import Split, split_rows
 from dpr.tables.table import Table
@@ -24,9 +23,11 @@ def evaluate(
 ) -> tuple[dict[str, float], dict[str, float]]:
     """Return the errors in standardised units, and each level's coverage."""
     panel, windows = _windows(run, table, split)
-    coverage = Coverage(run.intervals, levels, torch.from_numpy(~panel.unsteady))
-    scores = Scores(run.mixture, run.mixture.batches(panel, windows, batch_size), panel, windows, coverage)
-    return scores.means(), coverage.percentages()
+    if not levels:
+        return mean_errors(run.mixture, panel, windows, batch_size), {}
+    batches, sample = forecasts(run.mixture, panel, windows, batch_size)
+    errors = Scores(run.mixture, batches, panel, windows).means()
+    return errors, coverage_of(run.mixture, run.intervals, levels, panel, sample)
 
 
 def backtest(run: Fitted, table: Table, split: str, batch_size: int) -> pd.DataFrame:
@@ -41,10 +42,10 @@ def backtest(run: Fitted, table: Table, split: str, batch_size: int) -> pd.DataF
         )
     parts = [
         (batch.origins, run.mixture.mix(batch).point, ~batch.targets.isnan())
-        for batch in run.mixture.batches(panel, windows, batch_size, most)
+        for batch in run.mixture.batches(panel, windows, batch_size, most, with_spread=False)
     ]
     origins, points, known = (torch.cat(part).cpu() for part in zip(*parts, strict=True))
-    forecasts, frames = panel.scaler.restore(points), []
+    restored, frames = panel.scaler.restore(points), []
     for channel, name in enumerate(panel.names):
         series = table.series(name)
         window, step = known[..., channel].numpy().nonzero()
@@ -54,7 +55,7 @@ def backtest(run: Fitted, table: Table, split: str, batch_size: int) -> pd.DataF
             "time": series.index[first + step],
             "series": np.full(len(step), name, object),
             "actual": series.to_numpy()[first + step],
-            "forecast": forecasts[window, step, channel],
+            "forecast": restored[window, step, channel],
         }
         frames.append(pd.DataFrame(columns))
     return pd.concat(frames, ignore_index=True)
@@ -64,9 +65,8 @@ def _windows(run: Fitted, table: Table, split: str) -> tuple[Panel, Windows]:
     check_choice((*Split._fields, "all"), split=split)
     windows = run.windows(table.values, run.scored_horizon)
     if split != "all":
-        parts = split_rows(
-            len(table.values), run.lookback, run.scored_horizon, run.task.protocol, run.task.name
-        )
+        sizes = len(table.values), run.lookback, run.scored_horizon
+        parts = split_rows(*sizes, run.task.protocol, run.task.name)
         windows = windows.within(getattr(parts, split))
     if split in ("validation", "test"):
         check_unseen(run.seen, windows, table, split, 'pass split="all" to score every row, seen or not')

@@ -39,11 +39,11 @@ class Context:
     windows: Windows  # its `series` are the panel's values, standardised
     origins: Tensor  # [B]: the first row of each forecast
     inputs: Tensor  # [B, L, C]: the look-back, with its gaps filled
-    smoothers: Smoothers
+    smoothers: Callable[[], Smoothers]  # they are fitted only if something needs them
 
     @cached_property
     def smoothed(self) -> Smoothed:
-        forecasts, spread = self.smoothers.forecast(self.origins.cpu().numpy(), self.windows.horizon)
+        forecasts, spread = self.smoothers().forecast(self.origins.cpu().numpy(), self.windows.horizon)
         ets, theta = self.panel.scaler.standardise(forecasts, self.inputs.device)
         return Smoothed(ets, theta, torch.from_numpy(spread / self.panel.scaler.std).to(self.inputs))
 

@@ -6,6 +6,7 @@ cannot carry the forecast away, and the expected error grows where the members d
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -133,22 +134,26 @@ class Mixture:
         size: int,
         most: int | None = None,
         rivals: Mapping[str, Member] | None = None,
+        with_spread: bool = True,
     ) -> Iterator[Batch]:
         """Forecast the targets of all windows, or of a sample of `most`, with the members and any `rivals`.
 
-        ETS and Theta are fitted to the rows before the first origin, and again for each of `_blocks`.
+        ETS and Theta are fitted to the rows before the first origin, and again for each of `_blocks`. They
+        give the spread, which costs more than a small network's forecast. Without it, that is NaN.
         """
         first, members = windows.target_rows.start, {**(rivals or {}), **self.members}
         places, unsteady = torch.from_numpy(panel.places), torch.from_numpy(panel.unsteady)
         for block in _blocks(first + windows.drawn(self.affordable(windows, most)), panel.clock):
             past, past_windows = _on_clock_of(int(block[0]), panel, windows)
-            smoothers = Smoothers(past.values[: int(block[-1])], int(block[0]), panel.season or 1)
+            values = past.values[: int(block[-1])]
+            smoothers = cache(partial(Smoothers, values, int(block[0]), panel.season or 1))
             for origins in block.split(size):
                 inputs, targets = past_windows.take(origins - first)
                 context = Context(past, past_windows, origins, inputs, smoothers)
                 forecasts = {name: member(context) for name, member in members.items()}
                 last = last_value(context).point
-                batch = Batch(origins, places, unsteady, forecasts, last, context.smoothed.spread, targets)
+                spread = context.smoothed.spread if with_spread else torch.full_like(last, torch.nan)
+                batch = Batch(origins, places, unsteady, forecasts, last, spread, targets)
                 yield _at_local_times(batch, context)
 
 

@@ -18,6 +18,7 @@ from dpr.forecaster.dataset import Channels, Dataset
 from dpr.forecaster.fitted import Fitted
 from dpr.forecaster.mixture import Mixture, corrects
 from dpr.forecaster.networks import shapes_checked
+from dpr.forecaster.scores import mean_errors
 from dpr.forecaster.seen_rows import Seen, check_unseen
 from dpr.pcr import PCR
 from dpr.pcr.batches import Batches
@@ -81,9 +82,10 @@ def _assess(
     levels = [float(level) for level in run.report["intervals"]["coverage"]]
     rivals, width = rivals_of(data, batch_size), len(data.channels.names)
     widened = width > len(run.channels.names)
+    weighted_for_frozen = not (widened or corrects(run.network))
 
     def assess_with(network: nn.Module) -> Assessment:
-        if not (widened or corrects(network) or corrects(run.network)):
+        if weighted_for_frozen and not corrects(network):
             return assess(run.mixture.with_network(network), data, rivals, batch_size, levels, run.intervals)
         mixture = run.mixture.with_network(network, width=width, fixed_spread=None)
         if widened:
@@ -93,9 +95,14 @@ def _assess(
     with shapes_checked(pcr.eval(), data.training):
         corrected = assess_with(pcr)
     report = run.report | corrected.report
-    report.pop("frozen", None)
-    if frozen is not None:
-        report["frozen"] = assess_with(frozen).report["test"] if corrects(pcr) else report["test"]
+    if frozen is None:
+        report.pop("frozen", None)
+    elif not corrects(pcr):
+        report["frozen"] = report["test"]
+    elif weighted_for_frozen:
+        report["frozen"] = mean_errors(run.mixture.with_network(frozen), data.panel, data.test, batch_size)
+    else:
+        report["frozen"] = assess_with(frozen).report["test"]
     left_out = [name for name in run.left_out if name not in pcr.channels]
     weights = dict(zip(pcr.channels, pcr.weights.tolist(), strict=True))
     seconds = round(time.perf_counter() - started, 1)

@@ -1,13 +1,15 @@
 """A mixture's errors over a set of windows, beside those of its members and rivals."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
 
+from dpr.forecaster.calibration import Sample, sample_size
 from dpr.forecaster.dataset import Panel
-from dpr.forecaster.intervals import Coverage
+from dpr.forecaster.intervals import Coverage, Intervals
+from dpr.forecaster.members import Member
 from dpr.forecaster.mixture import Batch, Mixture
 from dpr.forecaster.smoothing import quietly
 from dpr.training.scoring import Errors
@@ -16,33 +18,54 @@ from dpr.training.windows import Windows, varies
 MIXTURE = "mixture"
 
 
+def forecasts(
+    mixture: Mixture,
+    panel: Panel,
+    windows: Windows,
+    batch_size: int,
+    rivals: Mapping[str, Member] | None = None,
+) -> tuple[Iterable[Batch], Sample]:
+    """The batches to score, and a sample for the intervals, which on most tables is all of them."""
+    most = sample_size(windows)
+    sample = Sample(windows, list(mixture.batches(panel, windows, batch_size, most, rivals)))
+    if most >= mixture.affordable(windows):
+        return sample.batches, sample
+    return mixture.batches(panel, windows, batch_size, rivals=rivals, with_spread=False), sample
+
+
+def coverage_of(
+    mixture: Mixture, intervals: Intervals, levels: Sequence[float], panel: Panel, sample: Sample
+) -> dict[str, float]:
+    """The percentage of the known targets that each level's interval holds."""
+    coverage = Coverage(intervals, levels, torch.from_numpy(~panel.unsteady))
+    for batch in sample.batches:
+        coverage.add(*mixture.mix(batch), batch.targets)
+    return coverage.percentages()
+
+
+def mean_errors(mixture: Mixture, panel: Panel, windows: Windows, batch_size: int) -> dict[str, float]:
+    batches = mixture.batches(panel, windows, batch_size, with_spread=False)
+    return Scores(mixture, batches, panel, windows).means()
+
+
 class Scores:
     """The errors of the "mixture", and of each forecast in the batches as it would serve alone."""
 
-    def __init__(
-        self,
-        mixture: Mixture,
-        batches: Iterable[Batch],
-        panel: Panel,
-        windows: Windows,
-        coverage: Coverage | None = None,
-    ) -> None:
+    def __init__(self, mixture: Mixture, batches: Iterable[Batch], panel: Panel, windows: Windows) -> None:
         self._panel = panel
         self.errors: dict[str, Errors] = defaultdict(lambda: Errors(windows))
         series = len(panel.names)
         self._signed: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(series))
         self._counts, self._volumes = np.zeros(series), np.zeros(series)
         for batch in batches:
-            mixed, targets = mixture.mix(batch), batch.targets
+            targets = batch.targets
             points = {name: forecast.point for name, forecast in batch.members.items()}
-            for name, point in {**points, MIXTURE: mixed.point}.items():
+            for name, point in {**points, MIXTURE: mixture.mix(batch).point}.items():
                 difference = point.where(point.isfinite(), batch.last_value) - targets
                 self._signed[name] += difference.nansum((0, 1), dtype=torch.float64).cpu().numpy()
                 self.errors[name].add(difference.abs_(), targets)
             self._counts += (~targets.isnan()).sum((0, 1)).cpu().numpy()
             self._volumes += np.nansum(np.abs(panel.scaler.restore(targets)), (0, 1))
-            if coverage:
-                coverage.add(*mixed, targets)
 
     def means(self, name: str = MIXTURE) -> dict[str, float]:
         """The "mse", the "mae" and the "windows", in standardised units."""

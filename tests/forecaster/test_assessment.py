@@ -133,6 +133,16 @@ def test_the_coverage_is_that_of_the_predicted_intervals(fitted, waves):
     assert fitted.evaluate(waves, level=80)["coverage"] == fitted.metrics["intervals"]["coverage"]["80"]
 
 
+def test_a_large_table_is_scored_on_every_window_and_its_coverage_on_a_sample(waves, monkeypatch):
+    whole = fit(waves, **LINEAR).metrics
+    monkeypatch.setattr("dpr.forecaster.calibration._MOST_ERRORS", 30 * 6 * 2)
+    forecaster = fit(waves, **LINEAR)
+    metrics, held = forecaster.metrics, forecaster.metrics["intervals"]["coverage"]["80"]
+    assert [metrics[key] for key in ("test", "baselines")] == [whole[key] for key in ("test", "baselines")]
+    assert held == pytest.approx(whole["intervals"]["coverage"]["80"], abs=10)
+    assert forecaster.evaluate(waves, level=80) == metrics["test"] | {"coverage": held}
+
+
 def test_the_summary_says_when_intervals_were_too_narrow(fitted, waves):
     assert "too narrow" not in fitted.summary()
     frame = waves.copy()
