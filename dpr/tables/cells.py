@@ -54,7 +54,7 @@ class Cells:
             raise ValueError("the data has no rows" if len(frame) == 0 else "the data has no columns")
         check_cells(*frame.shape)
         flat, form_notes = flatten(frame, options)
-        self.labels, name_notes = unique_names(flat.columns)
+        self.labels, name_notes = unique_names(flat.columns.tolist())
         self.frame = flat.set_axis(list(self.labels), axis="columns")
         self.frame.index = pd.RangeIndex(len(flat))
         self.frame.attrs = {}  # pandas copies them at every operation

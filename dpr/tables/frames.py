@@ -14,6 +14,7 @@ from dpr.tables.read_options import ReadOptions
 from dpr.tables.times.signs import AXIS_NAME, DATE_NAME, holds_dates, holds_numeric_dates
 from dpr.tables.times.written_dates import is_date
 
+_YEAR = re.compile(r"(18|19|20)\d\d")
 _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
 
 
@@ -23,7 +24,7 @@ def flatten(frame: pd.DataFrame, options: ReadOptions) -> tuple[pd.DataFrame, No
     frame = _without_repeated_headers(_index_as_columns(_lists_as_text(frame), options))
     if options.time == ():
         return frame, ()
-    labels = [str(label).lower() for label in frame.columns]
+    labels = [str(label).lower() for label in frame.columns.tolist()]
     if labels[0] in ("year", "") and [label[:3] for label in labels[1:13]] == _MONTHS:
         months = frame.iloc[:, :13].set_axis(["year", *range(1, 13)], axis=1).melt("year", var_name="month")
         note = Note(Kind.LAYOUT, "Read the columns January to December as one monthly series")
@@ -36,7 +37,7 @@ def flatten(frame: pd.DataFrame, options: ReadOptions) -> tuple[pd.DataFrame, No
     return frame, ()
 
 
-def unique_names(labels: pd.Index) -> tuple[dict[str, Hashable], Notes]:
+def unique_names(labels: list[Hashable]) -> tuple[dict[str, Hashable], Notes]:
     """A name for each column, with its label. As in pandas, a second "flag" becomes "flag.1"."""
     taken, repeats = set(map(str, labels)), dict[str, int]()
     named: dict[str, Hashable] = {}
@@ -74,7 +75,7 @@ def _index_as_columns(frame: pd.DataFrame, options: ReadOptions) -> pd.DataFrame
     if index.nlevels == 1 and index.dtype.kind in "iuf" and not _numeric_index_has_a_role(frame, options):
         return frame
     levels = index.to_frame(index=False).set_axis([name or "" for name in index.names], axis=1)
-    rest = frame.loc[:, [label not in levels.columns for label in frame.columns]]  # keep a repeat once
+    rest = frame.loc[:, ~frame.columns.isin(levels.columns)]  # keep a repeat once
     return pd.concat([levels, rest.reset_index(drop=True)], axis=1)
 
 
@@ -106,7 +107,7 @@ def _without_repeated_headers(frame: pd.DataFrame) -> pd.DataFrame:
 
 def _transposed(frame: pd.DataFrame, labels: list[str]) -> pd.DataFrame | None:
     """If the header holds the times, the table with each row as a column."""
-    across = np.array([is_date(label) or bool(re.fullmatch(r"(18|19|20)\d\d", label)) for label in labels])
+    across = np.array([is_date(label) or bool(_YEAR.fullmatch(label)) for label in labels])
     if across.sum() < 8 or across.mean() < 0.6:
         return None
     keys = frame.loc[:, ~across].dropna(axis=1, how="all")

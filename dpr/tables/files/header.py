@@ -62,8 +62,8 @@ def starts_with_names(rows: list[Row], kinds: ColumnKinds) -> bool:
     whole = all(map(str.isdecimal, cells_at(rows[0], columns)))
     if kinds.dates or not whole or len(rows) < (2 if len(columns) > 8 else 3):
         return False
-    early = pd.DataFrame([cells_at(row, columns) for row in rows[: len(rows) // 2 + 2]])
-    numbers = early.apply(pd.to_numeric, errors="coerce")
+    early = np.array([cells_at(row, columns) for row in rows[: len(rows) // 2 + 2]], object)
+    numbers = pd.DataFrame(pd.to_numeric(early.ravel(), errors="coerce").reshape(early.shape))
     names, low, high = numbers.iloc[0], numbers[1:].min(), numbers[1:].max()
     count_up = len(names) >= (2 if names.iloc[0] == 0 else 3) and (np.diff(names) == 1).all()
     years_count_down = len(names) >= 3 and names.between(1800, 2100).all() and (np.diff(names) == -1).all()

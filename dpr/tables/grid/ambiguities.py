@@ -11,7 +11,7 @@ from dpr.tables.grid.grids import CLOSED, Fit, find_grid
 from dpr.tables.grid.spacing import find_step
 from dpr.tables.grid.step import HOUR, Step
 from dpr.tables.grid.timeline import Timeline
-from dpr.tables.sequences import are_whole, distinct
+from dpr.tables.sequences import are_whole
 
 _COUNT_NAME = re.compile(r"(?i).*(?:units|qty|quantity|sales|sold|orders|demand|\bcount\b).*")
 _SMALL = 20  # the median of small counts is no higher
@@ -54,10 +54,12 @@ def _are_small_counts(column: np.ndarray, lowest: int) -> bool:
 
 def check_few_absent_rows(timeline: Timeline, step: Step, counts: str) -> None:
     """An extract of sales has no row for a step without any. A sensor's outages are few and long."""
-    fit = find_grid(step, distinct(timeline.stamps[timeline.all_rows]))
-    slots = (fit.slots(timeline.stamps[rows]) for rows in timeline.rows)
-    apart = np.concatenate([np.diff(np.unique(each[each != CLOSED])) for each in slots])
-    absent = np.sum(apart - 1)
+    fit = find_grid(step, timeline.distinct_stamps)
+    rows = np.concatenate(timeline.rows)
+    slots = fit.slots(timeline.stamps[rows])
+    rows, slots = rows[slots != CLOSED], slots[slots != CLOSED]
+    apart = np.diff(slots)[np.diff(timeline.series.of_row[rows]) == 0]
+    absent = np.sum(apart[apart > 1] - 1)
     if np.sum(apart > 1) >= 3 and absent >= 0.1 * apart.sum():
         raise ValueError(
             f"column {counts!r} holds small counts but never a zero, and {absent:,} steps of {step.words} "

@@ -114,7 +114,7 @@ def _find_grids(timeline: Timeline, step: Step, options: ReadOptions) -> list[Fi
         fits = [_find_own_grid(timeline.stamps[rows], step) for rows in timeline.rows]
         if options.aggregate != "sum" or not any(fit.binned for fit in fits):
             return fits
-    return [find_grid(step, distinct(timeline.stamps[timeline.all_rows]))] * len(timeline.rows)
+    return [find_grid(step, timeline.distinct_stamps)] * len(timeline.rows)
 
 
 def _find_own_grid(times: np.ndarray, step: Step) -> Fit:
@@ -139,7 +139,7 @@ def _rows_of_partial_steps(timeline: Timeline, fits: list[Fit], step: Step, zero
 
 def _finer_grid(timeline: Timeline, step: Step) -> Fit | None:
     """The grid of the rows that are summed. Those at uneven times are taken to cover whole days."""
-    times = distinct(timeline.stamps[timeline.all_rows])
+    times = timeline.distinct_stamps
     finer = find_sparse_step([times], times, timeline.dated)
     if finer and finer.duration < step.duration:
         return find_grid(finer, times)

@@ -49,10 +49,12 @@ class Placement:
 def place_by_number(series: SeriesIds, numbering: range) -> Placement:
     """Without times, each row is one step, numbered from `numbering`'s start by its step."""
     groups = series.rows()
-    grid, placed = Even(Step("number", numbering.step), numbering.start), []
-    for rows in groups:
-        steps = np.arange(len(rows))
-        placed.append(_Placed(Axis(grid.at(steps), IndexForm("step"), grid, len(rows) - 1), steps, {}))
+    form, grid = IndexForm("step"), Even(Step("number", numbering.step), numbering.start)
+    steps = np.arange(max(map(len, groups)))
+    numbers = grid.at(steps)
+    placed = [
+        _Placed(Axis(numbers[:count], form, grid, count - 1), steps[:count], {}) for count in map(len, groups)
+    ]
     return _aligned(placed, groups, len(series.of_row), ())
 
 
@@ -60,14 +62,10 @@ def place_by_time(timeline: Timeline, frequency: Frequency) -> Placement:
     timeline, placed = frequency.applied_to(timeline), []
     end = _last_slot(timeline, frequency) if frequency.absent == "zero" else None
     for series, (rows, fit) in enumerate(zip(timeline.rows, frequency.grids, strict=True)):
-        times = timeline.stamps[rows]
         if fit and frequency.on_grid and not fit.exact:
             placed.append(_place_on_grid(timeline, series, fit, frequency, end))
         else:
-            axis = Axis(
-                times, timeline.form, fit.grid if fit else None, fit.slots(times[-1:])[0] if fit else 0
-            )
-            placed.append(_Placed(axis, np.arange(len(rows)), {}))
+            placed.append(_place_in_order(timeline.stamps[rows], timeline.form, fit))
 
     notes = [] if timeline.was_sorted else [Note(Kind.SORTED, "Sorted the rows by time, oldest first")]
     for event, (kind, fact) in _EVENTS.items():
@@ -108,11 +106,12 @@ def _sums(rows: pd.DataFrame, places: np.ndarray, stamps: np.ndarray) -> pd.Data
 
 
 def _aligned(placed: list[_Placed], groups: list[np.ndarray], rows: int, notes: Notes) -> Placement:
-    longest = max(len(each.axis.stamps) for each in placed)
+    lengths = np.array([len(each.axis.stamps) for each in placed])
+    series = np.repeat(np.arange(len(groups)), list(map(len, groups)))
+    steps = np.concatenate([each.steps for each in placed])
+    offsets = (lengths.max() - lengths) * len(groups) + np.arange(len(groups))  # of each series' first step
     places = np.full(rows, -1)
-    for series, (each, group) in enumerate(zip(placed, groups, strict=True)):
-        steps = each.steps + (longest - len(each.axis.stamps))
-        places[group] = np.where(each.steps >= 0, steps * len(placed) + series, -1)
+    places[np.concatenate(groups)] = np.where(steps >= 0, steps * len(groups) + offsets[series], -1)
     return Placement([each.axis for each in placed], places, notes)
 
 
@@ -129,6 +128,11 @@ def _last_slot(timeline: Timeline, frequency: Frequency) -> int:
         raise _misfit(step, f"the rows are {np.diff(slots).min():,} or more of those apart")
     check_cells(slots[-1] - slots[0], len(timeline.rows))
     return slots[-1]
+
+
+def _place_in_order(times: np.ndarray, form: IndexForm, fit: Fit | None) -> _Placed:
+    last = fit.slots(times[-1:])[0] if fit and not fit.exact else 0
+    return _Placed(Axis(times, form, fit.grid if fit else None, last), np.arange(len(times)), {})
 
 
 def _place_on_grid(

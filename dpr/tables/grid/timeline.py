@@ -36,6 +36,10 @@ class Timeline:
         rows = np.concatenate(self.rows)
         return rows[np.argsort(self.stamps[rows], kind="stable")]
 
+    @cached_property
+    def distinct_stamps(self) -> np.ndarray:
+        return np.sort(pd.unique(self.stamps[np.concatenate(self.rows)]))
+
     def distinct_wall(self, rows: np.ndarray) -> np.ndarray:
         return distinct(np.sort(self.wall[rows], kind="stable"))
 
@@ -71,16 +75,20 @@ def make_timeline(times: pd.Index, series: SeriesIds) -> Timeline:
 
 def find_strays(timeline: Timeline, as_one_series: bool) -> tuple[np.ndarray, Notes]:
     """The rows to leave out. Series with few rows each are judged `as_one_series`."""
-    live, far = [], []
+    live, far = list[int](), list[int]()
     for rows in [timeline.all_rows] if as_one_series else timeline.rows:
-        # A quote of the moment may follow the daily closing prices.
-        with_time_of_day = np.flatnonzero(timeline.wall[rows[-11:]] % DAY).tolist() if timeline.dated else []
-        end = len(rows) - 1 if with_time_of_day == [10] else len(rows)
-        live.append(rows[end:])
-        far.append(rows[:end][_are_far(timeline.stamps[rows[:end]], rows[:end], timeline.dated)])
-    notes = timeline.note_dropped(np.concatenate(live), "with a time of day, which the others lack")
-    notes += timeline.note_dropped(np.concatenate(far), "far from all other times")
-    return np.concatenate(live + far), notes
+        if timeline.dated and _ends_in_a_live_quote(timeline.wall[rows[-11:]]):
+            live.append(rows[-1])
+            rows = rows[:-1]
+        far.extend(rows[_are_far(timeline.stamps[rows], rows, timeline.dated)])
+    notes = timeline.note_dropped(np.array(live, int), "with a time of day, which the others lack")
+    notes += timeline.note_dropped(np.array(far, int), "far from all other times")
+    return np.array(live + far, int), notes
+
+
+def _ends_in_a_live_quote(last_times: np.ndarray) -> bool:
+    """Whether the last time alone has a time of day, as the latest price has after ten closing prices."""
+    return len(last_times) > 10 and last_times[-1] % DAY > 0 and not (last_times[:-1] % DAY).any()
 
 
 def _are_far(times: np.ndarray, rows: np.ndarray, dated: bool) -> np.ndarray:
@@ -97,7 +105,8 @@ def _are_far(times: np.ndarray, rows: np.ndarray, dated: bool) -> np.ndarray:
         wide = np.flatnonzero(gaps > longest_pause)
         far[: wide[wide < few].max(initial=-1) + 1] = True
         far[wide[wide >= len(gaps) - few].min(initial=len(gaps)) + 1 :] = True
-    far[-1] |= _last_is_far(times, gaps, dated)
+    if _last_is_far(times, gaps, dated):
+        far[-1] = True
     return far
 
 

@@ -61,7 +61,7 @@ def row_labels(frame: pd.DataFrame, times: pd.Index | None) -> list[str]:
 
 
 def _not_numeric(frame: pd.DataFrame) -> list[str]:
-    return [str(name) for name, dtype in frame.dtypes.items() if dtype.kind not in "biuf"][:_COLUMNS_SEEN]
+    return frame.columns[[dtype.kind not in "biuf" for dtype in frame.dtypes]][:_COLUMNS_SEEN].tolist()
 
 
 def _written_dates(frame: pd.DataFrame) -> list[str]:

@@ -28,13 +28,14 @@ class WrittenColumns:
     """Those of some columns whose type is not a number's, parsed cell by cell."""
 
     def __init__(self, frame: pd.DataFrame, names: tuple[str, ...], missing: tuple[str, ...]) -> None:
-        typed = {name for name, dtype in frame.dtypes.items() if dtype.kind in "biuf"}
+        untyped = set(frame.columns[[dtype.kind not in "biuf" for dtype in frame.dtypes]])
         self.names, self.missing = names, missing
-        self.frame = frame[[name for name in names if name not in typed]]
+        self.frame = frame[[name for name in names if name in untyped]]
         self._parsed = numbers.parse_columns(self.frame, missing)
 
     def among(self, names: Sequence[str]) -> tuple[pd.DataFrame, Parsed]:
-        chosen = np.flatnonzero(self.frame.columns.isin(names))
+        wanted = set(names)
+        chosen = np.flatnonzero([name in wanted for name in self.frame.columns])
         return self.frame.iloc[:, chosen], self._parsed.columns(chosen)
 
 
@@ -62,7 +63,7 @@ def read_numbers(
     frame: pd.DataFrame, written: WrittenColumns, form: NumberFormat
 ) -> tuple[np.ndarray, Notes]:
     """The values [rows, columns] in float64, with NaN where one is missing."""
-    frame = frame if tuple(frame.columns) == form.columns else frame[list(form.columns)]
+    frame = frame if tuple(frame.columns.tolist()) == form.columns else frame[list(form.columns)]
     text, parsed = written.among(form.columns)
     if text.shape[1] == 0:
         values = frame.to_numpy(np.float64, copy=True, na_value=np.nan)
