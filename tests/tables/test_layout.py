@@ -130,6 +130,13 @@ def test_a_month_or_quarter_after_a_point_is_no_fraction_of_a_year(read, name):
     )
 
 
+@pytest.mark.parametrize("times", [MONTHS.strftime("%Y%m"), pd.RangeIndex(1, 37)])
+def test_shuffled_numbers_under_a_times_name_are_sorted(read, times):
+    order = np.random.default_rng(0).permutation(36)
+    table = read(rows("period,a", times[order], A[order]))
+    assert (table.names, table.values[:, 0].tolist()) == (["a"], list(A))
+
+
 def test_day_first_dates_without_separators_are_not_sorted_as_numbers(read):
     with pytest.raises(ValueError, match="time column 'date' holds '25122023'"):
         read(rows("date,a", pd.date_range("2023-12-25", periods=36).strftime("%d%m%Y"), A))

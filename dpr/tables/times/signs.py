@@ -136,7 +136,10 @@ def runs_as_time(column: pd.Series) -> bool:
     if len(known) == 1 or (in_any_order and are_whole(known)):
         return True
     short_series_stacked = np.mean(np.diff(known) == 1) > 0.7
-    return bool(in_order(known, 0.9) or short_series_stacked)
+    if in_order(known, 0.9) or short_series_stacked:
+        return True
+    shuffled_count = len(known) >= 8 and bool((np.diff(np.sort(known)) == 1).all())
+    return shuffled_count or (find_numeric_form(known, False) or "").startswith(("%Y", "year"))
 
 
 def has_time_name(column: pd.Series) -> bool:
