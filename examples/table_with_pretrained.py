@@ -1,6 +1,6 @@
 """Add a pretrained Chronos model to the forecaster's mixture, corrected by PCR where validation supports it.
 
-This needs `pip install 'dpr-kernels[pretrained]'`, and downloads a small model from Hugging Face.
+This needs `pip install '.[pretrained]'`, and downloads a small model from Hugging Face.
 "amazon/chronos-2" is more accurate, and takes longer.
 """
 

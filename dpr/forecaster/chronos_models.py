@@ -27,7 +27,9 @@ def load_pipeline(
         import chronos
         import huggingface_hub
     except ImportError as error:
-        raise ImportError("a pretrained model needs `pip install 'dpr-kernels[pretrained]'`") from error
+        raise ImportError(
+            "a pretrained model needs Chronos: install dpr-kernels with its extra, [pretrained]"
+        ) from error
 
     if (folder := Path(name)).is_dir():
         name, revision = str(folder.resolve()), None
