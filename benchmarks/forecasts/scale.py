@@ -49,7 +49,7 @@ def measure(arguments: list[str], folder: str) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--sizes", nargs="+", default=["400x1", "400x100", "100x2000"], help="ROWSxSERIES")
+    parser.add_argument("--sizes", nargs="+", default=["400x1", "400x100"], help="ROWSxSERIES")
     parser.add_argument("--commands", nargs="+", default=list(COMMANDS), choices=COMMANDS)
     args, fit_options = parser.parse_known_args()
     for size in args.sizes:
