@@ -22,7 +22,7 @@ from dpr_kernels import sparse_ridge_solve
 
 # A member's weight before there are errors to go by, against 1 for each that is not listed.
 _PRIOR_WEIGHTS = {
-    PRETRAINED: 10.0,
+    PRETRAINED: 4.0,
     "seasonal_naive": 0.5,
     "weekly_naive": 0.5,
     "seasonal_median": 0.5,
@@ -30,6 +30,7 @@ _PRIOR_WEIGHTS = {
 }
 _POOL_PRIOR = 3.0  # independent forecasts at which the pool's errors count as much as the prior
 _SERIES_PRIOR = 5.0  # the same for one series' errors, against the pool's weights
+_SAMPLED_SERIES_PRIOR = 200.0  # with a pretrained member, whose few windows say little about one series
 _OLDEST_SHARE = 0.25  # the oldest window's errors count this much, against the newest's
 _MOST_ERRORS, _FEWEST_WINDOWS = 2**20, 2  # bounds the memory that calibrating takes
 
@@ -85,7 +86,8 @@ def calibrate(mixture: Mixture, samples: Sequence[Sample], data: Dataset) -> Cal
     )
 
     mixture = replace(mixture, weights=weights)
-    ratios = torch.cat([relative_errors(*mixture.mix(batch), batch.targets) for batch in batches])
+    mixed = ((mixture.mix(batch), batch.targets) for batch in batches)
+    ratios = torch.cat([relative_errors(each.point, each.spread, targets) for each, targets in mixed])
     return Calibration(weights, Intervals.fit(ratios, forecasts * math.sqrt(horizon)))
 
 
@@ -106,7 +108,8 @@ def solve_weights(batches: list[Batch], names: list[str], forecasts: float, orig
     # The penalty is in units of the best member's error, so one that is far worse loses its weight at once.
     squares = grams.diagonal(dim1=1, dim2=2)
     best = squares.amin(1) + 1e-4 * squares.mean(1)
-    ridges = (_SERIES_PRIOR / (origins * known) * best).where(best > 0, 1.0)
+    series_prior = _SAMPLED_SERIES_PRIOR if PRETRAINED in names else _SERIES_PRIOR
+    ridges = (series_prior / (origins * known) * best).where(best > 0, 1.0)
     own = sparse_ridge_solve(grams, ridges[:, None] * pooled, len(names), ridges)
     return torch.cat([own, pooled[None]])
 

@@ -4,7 +4,8 @@
 
 `spread` is the size of error that the members expect. `typical` is the mean of the errors over their spread,
 and the quantiles are those of the errors divided by both. One calibration serves all series, new ones too.
-Few errors widen the interval, as in Student's t.
+Few errors widen the interval, as in Student's t. A pretrained member's own interval is averaged in, as it
+knows the shape of each series' errors, such as the long upper tail of one that is mostly zero.
 
 A level p is handled as its depth, -log(1 - p), in which an exponential tail is a straight line.
 """
@@ -19,6 +20,8 @@ import torch
 from torch import Tensor
 
 from dpr.common.messages import argument
+
+STATED_LEVELS = (20, 40, 60, 80)  # of the intervals that a member may state itself
 
 _DEPTHS = 9.25 * np.linspace(0, 1, 48) ** 1.5  # up to 99.99%
 _STEP_GROUPS = 16  # at most; they widen along the horizon, as errors change fastest at its start
@@ -96,9 +99,16 @@ class Intervals(NamedTuple):
         groups = step_groups(horizon).clamp(max=len(self.typical) - 1)  # a short table checks fewer steps
         return torch.from_numpy(self.typical * quantile).float()[groups, None]
 
-    def bounds(self, point: Tensor, spread: Tensor, level: float) -> tuple[Tensor, Tensor]:
+    def widths(self, spread: Tensor, level: float, stated: Tensor | None) -> Tensor:
+        """[2, B, H, C]: the interval's reach below and above. A member's `stated` widths count half."""
+        widths = spread * self.factors(level, spread.shape[2]).to(spread)
+        return widths if stated is None else torch.stack([widths, _at_level(stated, level)]).nanmean(0)
+
+    def bounds(
+        self, point: Tensor, spread: Tensor, level: float, stated: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The lower and upper ends of the interval."""
-        below, above = spread * self.factors(level, point.shape[1]).to(spread)
+        below, above = self.widths(spread, level, stated)
         return point - below, point + above
 
 
@@ -110,12 +120,13 @@ class Coverage:
         self._intervals, self._counted = intervals, counted
         self._inside, self._known = dict.fromkeys(levels, 0), 0
 
-    def add(self, point: Tensor, spread: Tensor, targets: Tensor) -> None:
-        ratios = relative_errors(point, spread, targets)[..., self._counted]
-        self._known += int((~ratios.isnan()).count_nonzero())
+    def add(self, point: Tensor, spread: Tensor, targets: Tensor, stated: Tensor | None = None) -> None:
+        known = ~relative_errors(point, spread, targets).isnan() & self._counted.to(point.device)
+        self._known += int(known.count_nonzero())
+        errors = (targets - point).where(known, torch.nan)
         for level in self._inside:
-            limits = self._intervals.factors(level, point.shape[1]).to(ratios)
-            self._inside[level] += int((ratios <= limits).count_nonzero())
+            below, above = self._intervals.widths(spread, level, stated)
+            self._inside[level] += int(((-below <= errors) & (errors <= above)).count_nonzero())
 
     def percentages(self) -> dict[str, float]:
         return {f"{level:g}": 100 * n / self._known for level, n in self._inside.items() if self._known}
@@ -125,6 +136,15 @@ def step_groups(horizon: int) -> Tensor:
     """Each step's group, counted from 0."""
     share = np.log1p(np.arange(horizon) / 4) / math.log1p(horizon / 4)
     return torch.from_numpy(np.unique((share * _STEP_GROUPS).astype(int), return_inverse=True)[1])
+
+
+def _at_level(stated: Tensor, level: float) -> Tensor:
+    """Interpolate widths at `STATED_LEVELS`, and continue the highest as an exponential tail."""
+    depths, depth = -np.log1p(-np.array([0, *STATED_LEVELS]) / 100), -math.log1p(-level / 100)
+    if depth >= depths[-1]:
+        return stated[-1] * depth / depths[-1]
+    shares = [np.interp(depth, depths, unit) for unit in np.eye(len(depths))[1:]]
+    return torch.tensordot(stated.new_tensor(shares), stated, dims=1)
 
 
 def _quantiles(ratios: np.ndarray) -> Tensor:

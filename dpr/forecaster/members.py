@@ -23,6 +23,7 @@ _RECENT_ROWS = 12  # at least
 class Forecast(NamedTuple):
     point: Tensor  # [B, H, C], and NaN where the member sits out
     spread: Tensor | None = None  # [2, B, H, C]: the size of error that it expects below, and above
+    widths: Tensor | None = None  # [levels, 2, B, H, C]: those of its own intervals, at `STATED_LEVELS`
 
 
 class Smoothed(NamedTuple):

@@ -54,6 +54,7 @@ class Batch(NamedTuple):
 class Mixed(NamedTuple):
     point: Tensor  # [B, H, C]
     spread: Tensor  # [2, B, H, C]: the size of error to expect below, and above
+    widths: Tensor | None  # a member's own, as in `Forecast`
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,8 @@ class Mixture:
             spread = torch.hypot(spread, _DISAGREEMENT * disagreement)
         else:
             point = (shares * points).sum(-1)
-        return Mixed(point.where(total[..., 0] > 0, batch.last_value), spread)
+        widths = next((forecast.widths for forecast in forecasts if forecast.widths is not None), None)
+        return Mixed(point.where(total[..., 0] > 0, batch.last_value), spread, widths)
 
     def _weights_for(self, batch: Batch) -> Tensor:
         """[C, M]. Where the past misleads, a member that repeats it serves only if no other does."""
@@ -207,8 +209,8 @@ def _at_local_times(batch: Batch, context: Context) -> Batch:
     change = (there - nearest).nan_to_num() if panel.cycles else 0
 
     def moved(forecast: Forecast) -> Forecast:
-        spread = None if forecast.spread is None else forecast.spread.take_along_dim(steps[None], 2)
-        return Forecast(forecast.point.gather(1, steps) + change, spread)
+        sizes = (None if each is None else each.gather(-2, steps.expand_as(each)) for each in forecast[1:])
+        return Forecast(forecast.point.gather(1, steps) + change, *sizes)
 
     members = {name: moved(forecast) for name, forecast in batch.members.items()}
     return batch._replace(members=members, spread=batch.spread.gather(1, steps))

@@ -50,8 +50,8 @@ def forecast(run: Fitted, table: Table, levels: list[float]) -> tuple[list[np.nd
     padded = np.pad(panel.values, [(0, horizon), (0, 0)], constant_values=np.nan)
     windows = Windows(panel.scaler.standardise(padded, run.task.device), run.lookback, horizon)
     (batch,) = mixture.batches(panel, windows.within(slice(len(windows) - 1, len(padded))), 1)
-    point, spread = mixture.mix(batch)
-    bounds = [bound for level in levels for bound in intervals.bounds(point, spread, level)]
+    point, spread, widths = mixture.mix(batch)
+    bounds = [bound for level in levels for bound in intervals.bounds(point, spread, level, widths)]
     parts = [np.where(empty, np.nan, panel.scaler.restore(part[0])) for part in (point, *bounds)]
     floor = np.where(_stops_at_zero(table.values, parts[0]), 0, -np.inf)
     return [np.maximum(part, floor) for part in parts], rows_early

@@ -28,7 +28,7 @@ _WORK = 1.1e12  # parameters times tokens in one pass over a part of the table: 
 _FEWEST_WINDOWS, _MOST_SCORED, _MOST_TRAINED = 2, 32, 1024
 _FEWEST_FOR_PCR = 4  # windows; it has to hold some of validation's out
 _BATCH_ROWS, _BATCH_STEPS = 64, 2**15
-_DECILES = [0.1, 0.5, 0.9]
+_DECILES = [n / 10 for n in range(1, 10)]  # the median, and the ends of the intervals at `STATED_LEVELS`
 # An interval's half width at 80%, over its spread, until a table's own errors say otherwise.
 _WIDTH_PER_SPREAD = 2.7
 
@@ -81,8 +81,10 @@ class Pretrained:
                 forecasts, _ = self.pipeline_class(model).predict_quantiles(pasts, horizon, _DECILES)
                 for row, forecast in zip(batch, forecasts, strict=True):
                     deciles[row.window, row.channel] = forecast.reshape(horizon, -1)
-        low, median, high = deciles.to(context.inputs).permute(3, 0, 2, 1)
-        return Forecast(median, torch.stack([median - low, high - median]).clamp(min=0) / _WIDTH_PER_SPREAD)
+        below, median, above = deciles.to(context.inputs).permute(3, 0, 2, 1).split([4, 1, 4])
+        widths = torch.stack([median - below.flip(0), above - median], 1)
+        widths = widths.clamp(min=0).flip(0).cummin(0).values.flip(0)  # a model's quantiles may cross
+        return Forecast(median[0], widths[-1] / _WIDTH_PER_SPREAD, widths)
 
     def rivals(self) -> dict[str, Member]:
         """The model without its correction, if that is another forecaster."""

@@ -39,7 +39,8 @@ def coverage_of(
     """The percentage of the known targets that each level's interval holds."""
     coverage = Coverage(intervals, levels, torch.from_numpy(~panel.unsteady))
     for batch in sample.batches:
-        coverage.add(*mixture.mix(batch), batch.targets)
+        point, spread, widths = mixture.mix(batch)
+        coverage.add(point, spread, batch.targets, widths)
     return coverage.percentages()
 
 

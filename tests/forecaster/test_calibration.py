@@ -19,7 +19,7 @@ def batch_of(**points):
 
 def mix(**points):
     batch = batch_of(**{name: torch.full((1, 1, 1), point) for name, point in points.items()})
-    point, spread = Mixture.equal(dict.fromkeys(points), 1).mix(batch)
+    point, spread, _ = Mixture.equal(dict.fromkeys(points), 1).mix(batch)
     return point.item(), spread[0].item()
 
 

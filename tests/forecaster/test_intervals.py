@@ -44,6 +44,16 @@ def test_intervals_widen_with_the_level():
     assert (widths.diff(dim=0) > 0).all()
 
 
+def test_a_members_own_interval_counts_half_where_it_states_one():
+    point, spread, _ = draw(1, 0, [1.0, 1.0])
+    intervals = Intervals.fit(relative_errors(*draw(20, 0)), 20)
+    stated = torch.tensor([0.0, 0, 2, 4]).view(4, 1, 1, 1, 1) * torch.tensor([1, torch.nan]).expand_as(spread)
+    for level, width in [(10, 0), (40, 0), (60, 2), (80, 4), (96, 8)]:
+        alone, joined = (intervals.bounds(point, spread, level, each)[1] for each in (None, stated))
+        torch.testing.assert_close(joined[..., 0], (alone[..., 0] + width) / 2)
+        torch.testing.assert_close(joined[..., 1], alone[..., 1])
+
+
 def test_a_series_that_is_forecast_exactly_narrows_no_other():
     errors = relative_errors(*draw(50, 0, [1.0, 0.0]))
     alone, beside = (Intervals.fit(ratios, 50).factors(80, 8) for ratios in (errors[..., :1], errors))
