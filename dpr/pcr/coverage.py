@@ -8,7 +8,8 @@ import warnings
 import torch
 from torch import Tensor
 
-# A context may be this many times longer or shorter than those of validation.
+# A context may be this many times longer or shorter than those of validation. With Chronos-Bolt tiny, all of
+# six public sets kept some gain at this factor, and at 1.5 one of them lost.
 CONTEXT_TOLERANCE = 1.25
 
 _UNBOUNDED = torch.iinfo(torch.int32).max

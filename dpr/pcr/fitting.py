@@ -154,7 +154,7 @@ def solved_weights(
         rhs += rows.by_channel(outputs @ rows.residual.transpose(0, 1).flatten(1)[..., None].double())
         counts += rows.by_channel(rows.counts().sum(0))
         errors += rows.by_channel(rows.residual.double().square().mean(2).sum(0))
-    # The fit's ridge is for each window of a channel that is divided by its typical error.
+    # The fit's ridge is for each window, in a unit that is about the size of the channel's error.
     penalties = ridge * (errors if judge.per_series else counts)
     gram += penalties[:, None, None] * (maps @ maps.T)
     return zero_unobserved(solve_weights(gram, rhs[..., 0], bank.k), counts, bank).to(correction.up)

@@ -21,7 +21,7 @@ _MOMENT_VALUES = 2**27  # 512 MB: past this, fewer features are kept, down to th
 _LEAST_KEPT, _MOST_KEPT = 128, 256
 _SAMPLE_BATCHES, _SAMPLE_ROWS = 32, 8192  # 32 rows for each principal component
 _KEPT_VALUES = 2**25  # 128 MB: features that fit are kept, so that the backbone need not run twice
-_LEAST_ERROR = 0.25  # of the usual squared error
+_MOST_ERROR = 4  # a channel's mean squared error, in its unit
 _EVEN = 100  # mean over median variance: up to this, fp32 rounding is well below the weakest ridge
 _BLOCK_VALUES = 2**23  # 32 MB of rows wait for one product...
 _LEAST_BLOCK, _MOST_BLOCK = 32, 512  # ...which is bound by the moments' traffic if it has fewer windows
@@ -35,14 +35,15 @@ class Moments(NamedTuple):
     errors: Tensor  # [C]: sum |y|^2
 
     def equalise(self) -> Tensor:
-        """Divide each channel's rows by its typical error, so that channels count equally. Return that, [C].
+        """Divide each channel's rows by a unit of its own, so that channels count equally. Return those, [C].
 
-        A channel that is forecast almost exactly would then outweigh the rest. So its typical error is taken
-        to be at least a set share of what the median channel has for features of the same size.
+        The unit is the error that the median channel has for features of that size. Unlike the channel's own
+        error, it gives no great weight to one that is forecast almost exactly. Only an error far above it
+        takes its place, since a flat window has next to no scale, whatever follows it.
         """
         features = self.second.diagonal(dim1=1, dim2=2).sum(1).double()
         usual = (self.errors / features)[(self.errors > 0) & (features > 0)].median().nan_to_num()
-        squares = self.errors.maximum(_LEAST_ERROR * usual * features) / (self.counts * self.cross.shape[2])
+        squares = (usual * features).maximum(self.errors / _MOST_ERROR) / (self.counts * self.cross.shape[2])
         squares = squares.where(squares > 0, 1)
         for sums in (self.second, self.cross):
             sums.div_(squares.to(sums)[:, None, None])
