@@ -35,6 +35,9 @@ class Candidate(NamedTuple):
 class Fit:
     """Fits a correction to the frozen backbone, and holds the round that is best on validation so far."""
 
+    kept: Candidate
+    kept_round: int  # counted from 0
+
     def __init__(
         self,
         training: Source,

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dpr.hosts.mixins import Mixin, blank, unmixed
+from dpr.hosts.module_paths import attribute_at
 from dpr.pcr.coverage import warn_uncorrected
 from dpr.pcr.series import index_of_series, series_names
 
@@ -21,7 +22,8 @@ _PAST_HORIZON = "steps past the model's own horizon were not validated; ask for 
 
 
 def corrected_pipeline(pcr: Any, pipeline: Any) -> Any:
-    if not (pcr._tap.univariate and hasattr(pipeline, "predict_df")):
+    config = attribute_at(pipeline, "model.chronos_config")
+    if config is None or type(config) is not type(attribute_at(pcr, "chronos_config")):
         raise TypeError("for_pipeline takes a Chronos-Bolt or Chronos-2 pipeline, and a PCR of its model")
     corrected = blank(_ReadsIds, unmixed(type(pipeline)))
     vars(corrected).update(vars(pipeline), model=pcr, inner_model=pcr)
@@ -32,25 +34,30 @@ class _ReadsIds(Mixin):
     model: Any
 
     def predict_df(self, df: Any, *args: Any, **kwargs: Any) -> Any:
-        plain: Any = object.__new__(unmixed(type(self)))
+        plain: Any = object.__new__(unmixed(type(self)))  # for this call alone, so that threads share nothing
         vars(plain).update(vars(self))
         call = inspect.signature(plain.predict_df).bind(df, *args, **kwargs)
         call.apply_defaults()
-        ids, targets = call.arguments["id_column"], call.arguments["target"]
-        if ids not in df.columns:
-            raise ValueError(f"df has no column {ids!r}: pass id_column=")
-        names, reasons = series_names(df[ids].drop_duplicates()), []
-        if not isinstance(targets, str) and len(targets) > 1:
-            names = [f"{name}/{target}" for name in names for target in targets]
-        if self.model._fitted().by_row:
-            index = index_of_series(names, self.model.channels, reasons)
-        else:
-            index = torch.zeros(len(names), dtype=torch.long)
-        index = index.view(-1, 1 if isinstance(targets, str) else len(targets))
+        column, targets = call.arguments["id_column"], call.arguments["target"]
+        if column not in df.columns:
+            raise ValueError(f"df has no column {column!r}: pass id_column=")
+        ids = series_names(df[column].drop_duplicates())
+        reasons: list[str] = []
+        index = _index(self.model, ids, targets if isinstance(targets, list) else [targets], reasons)
         plain.predict_quantiles = _Batches(plain, index, reasons).predict_quantiles
         forecast = plain.predict_df(df, *args, **kwargs)
+        if series_names(forecast[column].drop_duplicates()) != ids:
+            raise RuntimeError("this version of Chronos reorders the series: sort df by its id column")
         warn_uncorrected(reasons, stacklevel=2)
         return forecast
+
+
+def _index(pcr: Any, ids: list[str], targets: list[str], reasons: list[str]) -> Tensor:
+    """[ids, targets]: positions in the PCR's channels. With several targets, a series is named id/target."""
+    if not pcr._fitted().by_row:
+        return torch.zeros(len(ids), len(targets), dtype=torch.long)
+    names = ids if len(targets) == 1 else [f"{name}/{target}" for name in ids for target in targets]
+    return index_of_series(names, pcr.channels, reasons).view(len(ids), len(targets))
 
 
 class _Batches:

@@ -46,7 +46,8 @@ class FitRecord:
         if not saved:
             return None
         values = {each.name: saved[each.name] for each in dataclasses.fields(cls) if each.name in saved}
-        return cls(**values | {"rounds": [Round(**each) for each in saved["rounds"]]})
+        values["rounds"] = [Round(**each) for each in saved["rounds"]]
+        return cls(**values)
 
     def report(self, channels: tuple[str, ...], correction: Correction) -> dict[str, Any]:
         facts, series = dataclasses.asdict(self), {}

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dpr.common.tracing import is_tracing
 from dpr.hosts.tap import Reading
 from dpr.pcr import coverage
 from dpr.pcr.correction import Correction, of_rows
@@ -71,5 +72,5 @@ def _misfit(correction: Correction, steps: int, features: int) -> str:
 
 
 def _any(rows: Tensor) -> bool:
-    """Whether to warn of these rows, which a compiled model cannot do."""
-    return not torch.compiler.is_compiling() and bool(rows.any())
+    """Whether to warn of these rows, which a compiled or traced model cannot do."""
+    return not (torch.compiler.is_compiling() or is_tracing()) and bool(rows.any())

@@ -144,6 +144,20 @@ def test_a_pipeline_leaves_a_frame_with_covariates_uncorrected():
             assert torch.equal(forecast(corrected, given, **options), forecast(plain, given, **options))
 
 
+def test_a_pipeline_names_each_of_several_targets():
+    model, context, names = build("chronos-2"), torch.randn(96, STEPS), ["a/target", "a/other"]
+    inputs = {"context": context, "group_ids": torch.arange(96) // 2}
+    batches = [(inputs, median(model(**inputs)) + torch.tensor([[1], [-1]] * 48), names * 48)]
+    pcr, chronos = PCR(model), zoo.library("chronos")
+    assert pcr.fit(batches, batches, rounds=1)["alpha"] > 0
+    table = frame(["a"], context[:1]).assign(other=context[1].numpy())
+    found = forecast(pcr.for_pipeline(chronos.Chronos2Pipeline(model)), table, target=["other", "target"])
+    expected = median(pcr(context[:2], group_ids=torch.tensor([0, 0]), series=names))
+    torch.testing.assert_close(found.flip(0), expected, atol=1e-3, rtol=1e-3)
+    with pytest.raises(TypeError, match="a PCR of its model"):
+        pcr.for_pipeline(chronos.ChronosBoltPipeline(build("chronos-Bolt")))
+
+
 @pytest.mark.filterwarnings("ignore:We recommend keeping prediction length")
 def test_a_pipeline_corrects_only_the_models_own_horizon():
     pcr, _, corrected = pipelines("chronos-Bolt")
