@@ -1,7 +1,7 @@
 """Bring a DataFrame into one form: a flat header, no index that says anything, and times down the rows."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -37,7 +37,7 @@ def flatten(frame: pd.DataFrame, options: ReadOptions) -> tuple[pd.DataFrame, No
     return frame, ()
 
 
-def unique_names(labels: list[Hashable]) -> tuple[dict[str, Hashable], Notes]:
+def unique_names(labels: Sequence[Hashable]) -> tuple[dict[str, Hashable], Notes]:
     """A name for each column, with its label. As in pandas, a second "flag" becomes "flag.1"."""
     taken, repeats = set(map(str, labels)), dict[str, int]()
     named: dict[str, Hashable] = {}
