@@ -9,9 +9,9 @@ import pandas as pd
 from dpr.common.messages import argument
 from dpr.tables.grid.grids import CLOSED, Fit, find_grid
 from dpr.tables.grid.spacing import find_step
-from dpr.tables.grid.step import HOUR, Step
 from dpr.tables.grid.timeline import Timeline
 from dpr.tables.sequences import are_whole
+from dpr.tables.times.step import HOUR, Step
 
 _COUNT_NAME = re.compile(r"(?i).*(?:units|qty|quantity|sales|sold|orders|demand|\bcount\b).*")
 _SMALL = 20  # the median of small counts is no higher

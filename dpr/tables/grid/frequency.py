@@ -8,11 +8,11 @@ from dpr.common.messages import argument
 from dpr.tables.grid import ambiguities
 from dpr.tables.grid.grids import Even, Fit, find_continuation, find_grid
 from dpr.tables.grid.spacing import find_sparse_step, find_step
-from dpr.tables.grid.step import DAY, Step, parse_step
 from dpr.tables.grid.timeline import Timeline, find_strays
 from dpr.tables.notes import Kind, Note, Notes
 from dpr.tables.read_options import ReadOptions
 from dpr.tables.sequences import commonest, distinct
+from dpr.tables.times.step import DAY, Step, parse_step
 
 
 @dataclass(frozen=True, eq=False)

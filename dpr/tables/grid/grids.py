@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dpr.tables.grid.spacing import days_of_month, find_step, keeps_to, months_of, phase_of
-from dpr.tables.grid.step import DAY, MONDAY, WEEK, Step
 from dpr.tables.sequences import commonest
+from dpr.tables.times.step import DAY, MONDAY, WEEK, Step
 
 CLOSED = np.iinfo(np.int64).min  # the slot of a time outside the opening hours
 _LAST_DAY = 31

@@ -10,11 +10,11 @@ from dpr.common.messages import argument, counted
 from dpr.tables.grid.axis import Axis, IndexForm
 from dpr.tables.grid.frequency import Frequency
 from dpr.tables.grid.grids import CLOSED, Even, Fit
-from dpr.tables.grid.step import DAY, HOUR, MONTH, WEEK, Step
 from dpr.tables.grid.timeline import Timeline
 from dpr.tables.ids import SeriesIds
 from dpr.tables.notes import Kind, Note, Notes
 from dpr.tables.read_options import check_cells
+from dpr.tables.times.step import DAY, HOUR, MONTH, WEEK, Step
 
 _EVENTS = {
     "closed": (Kind.DROPPED, "Left out {} outside the usual days and hours"),

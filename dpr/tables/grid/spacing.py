@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from dpr.tables.grid.step import CLOCK_UNITS, DAY, MONDAY, WEEK, Step, fits_a_day
 from dpr.tables.sequences import commonest, distinct
+from dpr.tables.times.step import CLOCK_UNITS, DAY, MONDAY, WEEK, Step, fits_a_day
 
 
 def keeps_to(gaps: np.ndarray, size: float) -> bool:

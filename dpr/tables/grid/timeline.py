@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from dpr.tables.grid.axis import IndexForm
-from dpr.tables.grid.step import DAY
 from dpr.tables.ids import SeriesIds
 from dpr.tables.notes import Kind, Note, Notes
 from dpr.tables.sequences import distinct
+from dpr.tables.times.step import DAY
 
 
 @dataclass(frozen=True, eq=False)

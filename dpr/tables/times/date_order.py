@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from dpr.common.messages import argument
-from dpr.tables.grid.step import DAY, parse_step
 from dpr.tables.notes import Kind, Note, Notes
 from dpr.tables.read_options import ReadOptions
 from dpr.tables.sequences import in_order
+from dpr.tables.times.step import DAY, parse_step
 from dpr.tables.times.written_dates import WrittenDates
 
 

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 
 from dpr.common.messages import argument
-from dpr.tables.grid.step import DAY
 from dpr.tables.sequences import are_whole, commonest, distinct, in_order
 from dpr.tables.times.numeric_dates import find_numeric_form, from_numbers
+from dpr.tables.times.step import DAY
 from dpr.tables.times.written_dates import CLOCK, MONTH, is_date, is_period, is_year
 from dpr.tables.values.number_format import numbers_or_nan
 from dpr.tables.values.numbers import is_number

@@ -1,6 +1,6 @@
 """The step from one row to the next: written as an option, and said in words.
 
-Throughout this package, times are microseconds since 1970, or a numbered axis's own numbers.
+Here and in `grid`, times are microseconds since 1970, or a numbered axis's own numbers.
 """
 
 import re
