@@ -39,9 +39,12 @@ def schedule(found):
 
     compiled = start + side_by_side(durations, H100.workers)
     checked = compiled + start + CHECK
-    each_case = found["one_case_from_warm_caches"]["cpu_seconds"] + TIMED_CASE + PROFILED_CASE
-    timed = checked + start * len(timings.parts) + tuning + cases * each_case
-    return {"compiled": round(compiled), "checked": round(checked), "timed": round(timed)}
+    each_case = found["one_case_from_warm_caches"]["cpu_seconds"] + TIMED_CASE
+    benchmarks = len(timings.parts) - 1  # the last part gives the kernels' shares
+    timed = checked + benchmarks * start + tuning + cases * each_case
+    profiled = timed + start + cases * PROFILED_CASE
+    ends = {"compiled": compiled, "checked": checked, "timed": timed, "profiled": profiled}
+    return {step: round(seconds) for step, seconds in ends.items()}
 
 
 if __name__ == "__main__":
