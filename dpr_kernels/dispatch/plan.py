@@ -85,11 +85,11 @@ def plan_call(
         grad_enabled, on_gpu = is_grad_enabled(), getattr(inputs[0], "is_cuda", False)
         if signature := fast_path.signature(tensors, grad_enabled or on_gpu):
             key = make, op, op.plan_key(options), backend, signature, grad_enabled, on_gpu and tf32_allowed()
-    try:
-        if plan := fast_path.plan_cache.get(key):
-            return plan
-    except TypeError:  # a list for an option, which the checks refuse by name
-        key = None
+            try:
+                if plan := fast_path.plan_cache.get(key):
+                    return plan
+            except TypeError:  # a list for an option, which the checks refuse by name
+                key = None
     plan = make(op, inputs, options, backend, extras, FAST_PATH if key else DISPATCHER)
     check_storages(op.names(inputs, options), with_memory(tensors))
     if key and not self_check.must_wait(inputs[0].device):

@@ -10,6 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from dpr_kernels import fused_dpr
 from dpr_kernels.dispatch import availability
+from dpr_kernels.dispatch.fast_path import plan_cache
 from tests.dpr_calls import (
     FORWARD_TOLERANCE,
     Layer,
@@ -145,8 +146,13 @@ def test_compiled_mask_and_top_k():
 
 def test_compiled_vmap():
     call = make_call(SHAPE, **PARAMETERS)
-    y = compiled(torch.vmap(Layer(call, "auto").forward), dynamic=False)(call["x"])
-    assert_all_close([y], [exact(call)["y"]], FORWARD_TOLERANCE)
+    counter = CompileCounterWithBackend("aot_eager")
+    mapped = compiled(torch.vmap(Layer(call, "auto").forward), counter, dynamic=False)
+    plan_cache.clear()
+    assert_all_close([mapped(call["x"])], [exact(call)["y"]], FORWARD_TOLERANCE)
+    fused_dpr(**call)  # the graph does not depend on what eager calls have cached
+    mapped(call["x"])
+    assert counter.frame_count == 1
 
 
 def assert_right_on_new_input(model, layer, device):
