@@ -40,16 +40,17 @@ def overruns_storage(tensor: Tensor) -> bool:
     return _bytes_spanned(tensor) > tensor.untyped_storage().nbytes() and tensor.numel() > 0
 
 
-def _has_memory(tensor: Any) -> bool:
+def has_memory(tensor: Any) -> bool:
+    """False for the proxies of compilers and transforms, and where a device hides its storage."""
     own_dispatch = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     return not own_dispatch and (tensor.is_cpu or tensor.is_cuda) and has_storage(tensor)
 
 
 def with_memory(tensors: Sequence[Any]) -> list[Tensor | None]:
-    """None in place of the proxies of compilers and transforms, and where a device hides its storage."""
-    return (
-        [] if needs_reference(tensors) else [t if t is not None and _has_memory(t) else None for t in tensors]
-    )
+    """None in place of each tensor that has no memory to check."""
+    if needs_reference(tensors):
+        return []
+    return [t if t is not None and has_memory(t) else None for t in tensors]
 
 
 def check_storages(names: Iterable[str], tensors: Iterable[Tensor | None]) -> None:

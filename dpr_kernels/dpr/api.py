@@ -9,6 +9,7 @@ from torch import Tensor, is_autocast_enabled
 
 from dpr_kernels.dispatch.plan import plan_call
 from dpr_kernels.dispatch.route import call
+from dpr_kernels.dispatch.torch_compat import without_modes
 from dpr_kernels.dpr.checks import check
 from dpr_kernels.dpr.function import OP
 from dpr_kernels.dpr.operands import Options, Params, unflatten
@@ -72,7 +73,7 @@ def fused_dpr(
     flags = causal, top_k, return_routing, return_state
     inputs, options, chunk = _describe(x, mask, cu_seqlens, state, params, flags)
     if cu_seqlens is not None and _needs_gaps(x, backend):
-        outputs = _call_with_gaps(inputs, options, backend)
+        outputs = without_modes(_call_with_gaps, inputs, options, backend)
     else:
         outputs = call(OP, inputs, options, backend)
     if chunk is not None:

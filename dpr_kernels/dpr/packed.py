@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dpr_kernels.dispatch.tensor_checks import with_memory
+from dpr_kernels.dispatch.tensor_checks import has_memory
+from dpr_kernels.dispatch.torch_compat import needs_reference
 from dpr_kernels.dpr.autocast import without_autocast
 from dpr_kernels.dpr.operands import Params, left_padding
 
@@ -44,7 +45,7 @@ def _are_valid(cu_seqlens: Tensor, tokens: int) -> Tensor:
     """Raise for wrong boundaries where it costs nothing to look at them. Elsewhere they make y NaN."""
     previous = F.pad(cu_seqlens, (1, 0))[:-1]  # a slice that might hold one element would tie a graph to it
     valid = (cu_seqlens[0] == 0) & (cu_seqlens[-1] == tokens) & (cu_seqlens >= previous).all()
-    is_at_hand = cu_seqlens.is_cpu and not torch.compiler.is_compiling()
-    if is_at_hand and any(t is not None for t in with_memory([valid])) and not valid:
+    is_eager = not (torch.compiler.is_compiling() or needs_reference([valid]))
+    if is_eager and valid.is_cpu and has_memory(valid) and not valid:
         raise ValueError(f"cu_seqlens is {cu_seqlens}, but should rise from 0 to T = {tokens}")
     return valid

@@ -6,7 +6,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from dpr import DPR
 from dpr_kernels import backend_for, fused_dpr
-from tests.dpr_calls import FORWARD_TOLERANCE, assert_all_close, assert_right, make_call
+from tests.dpr_calls import FORWARD_TOLERANCE, assert_all_close, assert_right, make_call, only_training
+from tests.jit import needs_jit_trace
 
 pytestmark = pytest.mark.usefixtures("nan_filled")
 
@@ -56,6 +57,7 @@ def test_a_batch_axis_of_one_and_int64_boundaries(backend):
     assert_right(call, backend.name, packed(inside, torch.int64, (1,)))
 
 
+@pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")  # from Triton's interpreter
 def test_a_nan_stays_in_its_sequence(backend):
     call = backend.call((9, 8), (5,), backend=backend.name)
     call["cu_seqlens"] = boundaries([3, 3, 3], device=backend.device).repeat_interleave(2)[::2]
@@ -129,3 +131,15 @@ def test_an_exported_layer_serves_any_packing_and_gives_nan_for_a_wrong_one():
         found = [run(x=x, cu_seqlens=boundaries(lengths)) for run in (layer, graph)]
         assert_all_close(found, [alone, alone], FORWARD_TOLERANCE)
     assert graph(x=x, cu_seqlens=boundaries([3, 4])).isnan().all()
+
+
+@needs_jit_trace
+def test_a_trace_serves_any_packing_without_a_warning(backend):
+    call = only_training(backend.call((sum(LENGTHS), 6), (2, 5), backend=backend.name))
+    x, cu_seqlens = call.pop("x"), boundaries(LENGTHS, device=backend.device)
+
+    def op(x, cu_seqlens):
+        return fused_dpr(x, **call, cu_seqlens=cu_seqlens)
+
+    traced = torch.jit.trace(op, (x[:11], boundaries([3, 8], device=backend.device)), check_trace=False)
+    assert_all_close([traced(x, cu_seqlens)], [op(x, cu_seqlens)], FORWARD_TOLERANCE)
