@@ -105,7 +105,7 @@ def test_the_command_says_where_to_get_absent_data(tmp_path, capsys):
         main(["run", "galaxy", "--sets", "Galaxy1", "--seeds", "2", "--list", "--results", str(tmp_path)])
         == 0
     )
-    assert capsys.readouterr().out.count("on Galaxy1-96, seed 2") == 7
+    assert capsys.readouterr().out.count("on Galaxy1-96, seed 2") == 8
 
 
 def test_each_standard_part_lies_in_its_grid_but_for_sets_of_neither_paper():

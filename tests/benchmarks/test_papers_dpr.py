@@ -59,7 +59,7 @@ def test_every_experiment_at_toy_size(model, tmp_path):
         elif runs[run].name == "speed":
             assert any(name.endswith("_ms") for name in record)
         else:
-            assert min(record[name] for name in ("validation_mse", "test_mae", "parameters")) > 0
+            assert min(record[name] for name in ("validation_mse", "test_mae")) > 0
 
 
 def test_every_claim_is_settled_by_the_standard_part():

@@ -1,10 +1,11 @@
 """The PCR paper's half of the runner. test_papers_dpr.py runs its experiments at toy size."""
 
 import numpy as np
+import pytest
 
 from benchmarks.datasets import SOURCES, TOY, load
 from benchmarks.papers.pcr_paper import training
-from benchmarks.papers.pcr_paper.experiments import GALAXY
+from benchmarks.papers.pcr_paper.experiments import VARIANTS
 from benchmarks.papers.plan import Setup
 from dpr.pcr import galaxy_dataset
 
@@ -19,8 +20,10 @@ def test_corrections_share_one_backbone(tmp_path, monkeypatch, set_threads):
 
     monkeypatch.setattr(training, "fit", watched)
     setup = Setup(tmp_path, tmp_path)
-    corrected, frozen = (training.train(GALAXY[label].on(TOY), setup) for label in ("Global", "Frozen"))
+    runs = [VARIANTS["DLinear"][label].but(epochs=1).on(TOY) for label in ("Global", "Frozen")]
+    corrected, frozen = (training.train(run, setup) for run in runs)
     assert len(fitted) == 1
+    assert frozen["test_mse"] == pytest.approx(fitted[0].metrics["test"]["mse"])
     assert corrected["validation_mse"] < frozen["validation_mse"]
 
 

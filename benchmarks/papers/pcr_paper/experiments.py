@@ -18,12 +18,12 @@ def corrections(frozen: Variant) -> dict[str, Variant]:
         "Grouped": frozen.but(pcr={"routing": "grouped"}),
         "Persistent ID": frozen.but(pcr={}),
         "PCR-K4": frozen.but(pcr={"experts": 8, "k": 4}),
+        "Our defaults": frozen.but(pcr={}, per_series=True),
     }
 
 
 VARIANTS = {name: corrections(Variant(model)) for name, model in BACKBONES.items()}
-# An epoch of GalaxyTS is a million series, which is plenty for one linear map.
-GALAXY = corrections(Variant("dlinear", {"epochs": 1}))
+GALAXY = corrections(Variant("least-squares"))
 
 
 def _galaxy() -> Experiment:
