@@ -65,7 +65,7 @@ PYBIND11_MODULE(_cuda, module) {
   bind(module, "ridge_backward", ridge::run_backward);
   module.def("driver_version", driver_version, "As 1000 * major + 10 * minor, or 0 with no driver.");
   module.attr("runtime_version") = CUDART_VERSION;
-  module.attr("architectures") = DPR_ARCHITECTURES;  // as "75 80"; PTX serves any GPU after the last
+  module.attr("architectures") = DPR_ARCHITECTURES;  // as "75 80", in rising order
   module.attr("max_channels") = kMaxChannels;
   module.attr("max_context") = kMaxContext;
   module.attr("max_patterns") = kMaxPatterns;

@@ -143,6 +143,21 @@ def test_a_large_table_is_scored_on_every_window_and_its_coverage_on_a_sample(wa
     assert forecaster.evaluate(waves, level=80) == metrics["test"] | {"coverage": held}
 
 
+def test_from_the_same_history_scoring_and_predict_have_exactly_the_same_intervals(fitted, waves):
+    predicted, scored = [], []
+    for row in range(375, 395):
+        history, future = waves[row - 24 : row], waves[row : row + 6]
+        forecast = fitted.predict(history, level=5)
+        inside = [
+            future[name].between(*(forecast[f"{name}-{side}-5"].to_numpy() for side in ("lo", "hi")))
+            for name in ("load", "price")
+        ]
+        predicted.append(100 * np.mean(inside))
+        scored.append(fitted.evaluate(pd.concat([history, future]), "all", level=5)["coverage"])
+    assert len(set(predicted)) > 1
+    assert scored == pytest.approx(predicted)
+
+
 def test_the_summary_says_when_intervals_were_too_narrow(fitted, waves):
     assert "too narrow" not in fitted.summary()
     frame = waves.copy()
