@@ -4,8 +4,8 @@
 
 `spread` is the size of error that the members expect. `typical` is the mean of the errors over their spread,
 and the quantiles are those of the errors divided by both. One calibration serves all series, new ones too.
-Few errors widen the interval, as in Student's t. A pretrained member's own interval is averaged in, as it
-knows the shape of each series' errors, such as the long upper tail of one that is mostly zero.
+Few errors widen the interval, as in Student's t. An interval that a member states itself is averaged in, as
+it has the shape of that series' errors, such as the long upper tail of one that is mostly zero.
 
 A level p is handled as its depth, -log(1 - p), in which an exponential tail is a straight line.
 """

@@ -18,6 +18,8 @@ from dpr.training.windows import Windows
 MEDIAN_CYCLES = 4
 _FADING = 0.85  # a step
 _RECENT_ROWS = 12  # at least
+_IDLE_SHARE = 0.2  # of an intermittent series' rows, at least
+DECILES = [n / 10 for n in range(1, 10)]  # the median, and the ends of the intervals at `STATED_LEVELS`
 
 
 class Forecast(NamedTuple):
@@ -80,11 +82,35 @@ def seasonal_median(context: Context) -> Forecast:
 
 
 def recent_median(context: Context) -> Forecast:
-    """The median of the last season. It is what suits a series that is mostly zero."""
-    count = max(_RECENT_ROWS, context.panel.season or 0)
-    recent = _earlier(context, torch.arange(-count, 0, device=context.origins.device)[:, None])
-    median = _median(recent).where(recent.isfinite().sum(1) >= FEWEST_VALUES, torch.nan)
-    return Forecast(median.expand(-1, context.windows.horizon, -1))
+    """The median of the last season. For an intermittent series, its recent deciles are an interval too."""
+    season, horizon = context.panel.season or 1, context.windows.horizon
+    count = max(_RECENT_ROWS, season)
+    recent = _earlier(context, torch.arange(-2 * count, 0, device=context.origins.device))  # [B, rows, C]
+    enough = recent[:, count:].isfinite().sum(1, keepdim=True) >= FEWEST_VALUES
+    median = _median(recent[:, count:, None]).where(enough, torch.nan)
+    stating = _intermittent(recent, season) & ~torch.from_numpy(context.panel.unsteady).to(recent.device)
+    if not stating.any():
+        return Forecast(median.expand(-1, horizon, -1))
+    deciles = recent.new_full((len(DECILES), *stating.shape), torch.nan)
+    deciles[:, stating] = recent.mT[stating].nanquantile(recent.new_tensor(DECILES), 1)
+    widths = widths_of(deciles[:, :, None]).expand(-1, -1, -1, horizon, -1)
+    return Forecast(median.expand(-1, horizon, -1), widths=widths)
+
+
+def _intermittent(values: Tensor, season: int) -> Tensor:
+    """[B, C]: often at its lowest value, at times that neither the last row nor the last season foretells."""
+    lowest = values.nan_to_num(torch.inf).amin(1, keepdim=True)
+    often_lowest = (values == lowest).sum(1) >= _IDLE_SHARE * values.shape[1]
+    scatter = (values - values.nanmedian(1, keepdim=True).values).abs().nanmean(1)
+    by_row, by_season = ((values[:, lag:] - values[:, :-lag]).abs().nanmean(1) for lag in (1, season))
+    return often_lowest & (torch.minimum(by_row, by_season) > scatter)
+
+
+def widths_of(deciles: Tensor) -> Tensor:
+    """From `DECILES` [9, ...] to a `Forecast`'s widths. Where they cross, the outer ones hold."""
+    below, median, above = deciles.split([4, 1, 4])
+    outermost_first = torch.stack([median - below, above.flip(0) - median], 1)
+    return outermost_first.clamp(min=0).cummin(0).values.flip(0)
 
 
 def _steps(context: Context) -> Tensor:

@@ -119,7 +119,8 @@ class Mixture:
             spread = torch.hypot(spread, _DISAGREEMENT * disagreement)
         else:
             point = (shares * points).sum(-1)
-        widths = next((forecast.widths for forecast in forecasts if forecast.widths is not None), None)
+        # A pretrained member comes last, and states better intervals than the recent median.
+        widths = next((each.widths for each in reversed(forecasts) if each.widths is not None), None)
         return Mixed(point.where(total[..., 0] > 0, batch.last_value), spread, widths)
 
     def _weights_for(self, batch: Batch) -> Tensor:

@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from dpr.forecaster.chronos_models import Origin
 from dpr.forecaster.dataset import Dataset
-from dpr.forecaster.members import Context, Forecast, Member
+from dpr.forecaster.members import DECILES, Context, Forecast, Member, widths_of
 from dpr.pcr import PCR
 from dpr.pcr.coverage import CONTEXT_TOLERANCE
 from dpr.training.loop import progress_bar
@@ -28,7 +28,6 @@ _WORK = 1.1e12  # parameters times tokens in one pass over a part of the table: 
 _FEWEST_WINDOWS, _MOST_SCORED, _MOST_TRAINED = 2, 32, 1024
 _FEWEST_FOR_PCR = 4  # windows; it has to hold some of validation's out
 _BATCH_ROWS, _BATCH_STEPS = 64, 2**15
-_DECILES = [n / 10 for n in range(1, 10)]  # the median, and the ends of the intervals at `STATED_LEVELS`
 # An interval's half width at 80%, over its spread, until a table's own errors say otherwise.
 _WIDTH_PER_SPREAD = 2.7
 
@@ -73,18 +72,17 @@ class Pretrained:
         # However the history grows, a corrected series is sent no more of it than validation supports.
         limits = {name: limit for name, limit in self.context_limits.items() if name in known}
         rows = _rows(context.windows, context.origins, panel.names, self.context_length, limits)
-        deciles = torch.full((len(context.origins), len(panel.names), horizon, len(_DECILES)), torch.nan)
+        deciles = torch.full((len(context.origins), len(panel.names), horizon, len(DECILES)), torch.nan)
         for is_corrected in (False, True):
             for batch in _batched([row for row in rows if (row.name in limits) == is_corrected]):
                 names, pasts = [row.name for row in batch], [row.past for row in batch]
                 model = self.pcr.for_series(names) if is_corrected else self.pcr.backbone
-                forecasts, _ = self.pipeline_class(model).predict_quantiles(pasts, horizon, _DECILES)
+                forecasts, _ = self.pipeline_class(model).predict_quantiles(pasts, horizon, DECILES)
                 for row, forecast in zip(batch, forecasts, strict=True):
                     deciles[row.window, row.channel] = forecast.reshape(horizon, -1)
-        below, median, above = deciles.to(context.inputs).permute(3, 0, 2, 1).split([4, 1, 4])
-        widths = torch.stack([median - below.flip(0), above - median], 1)
-        widths = widths.clamp(min=0).flip(0).cummin(0).values.flip(0)  # a model's quantiles may cross
-        return Forecast(median[0], widths[-1] / _WIDTH_PER_SPREAD, widths)
+        deciles = deciles.to(context.inputs).permute(3, 0, 2, 1)
+        widths = widths_of(deciles)
+        return Forecast(deciles[DECILES.index(0.5)], widths[-1] / _WIDTH_PER_SPREAD, widths)
 
     def rivals(self) -> dict[str, Member]:
         """The model without its correction, if that is another forecaster."""

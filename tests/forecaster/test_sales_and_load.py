@@ -64,6 +64,15 @@ def test_lumpy_orders_stay_within_their_range():
     assert (auto(frame, 12).predict(frame).max() <= frame.max()).all()
 
 
+def test_an_intermittent_series_has_a_long_upper_tail_and_a_shop_that_closes_has_none():
+    rng, times = np.random.default_rng(0), pd.date_range("2024", periods=140)
+    spares = 50 + np.tile([0, 0, 9, 0, 0, 0, 5, 0, 0, 0], 14)
+    frame = pd.DataFrame({"spares": spares, "shop": rng.poisson(100 * (times.day_of_week < 5))}, times)
+    middle, low, high = auto(frame, 5).predict(frame, level=80).mean().to_numpy().reshape(2, 3).T
+    assert (high - middle)[0] > 1.5 * (middle - low)[0]
+    assert (high - middle)[1] == pytest.approx((middle - low)[1], rel=1e-3)
+
+
 def test_intervals_are_wide_at_the_peak_and_narrow_in_the_trough():
     factors = 1 + 0.7 * np.cos(2 * np.pi * np.arange(132)[:, None] / 12)
     values = 100 * factors * np.random.default_rng(0).normal(1, 0.1, (132, 60))
