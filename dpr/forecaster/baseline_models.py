@@ -1,4 +1,4 @@
-"""What a model has to beat. Each baseline maps [B, L, C] to [B, H, C], as the models do."""
+"""A ridge regression from [B, L, C] to [B, H, C], as a member and as a baseline; and a table's season."""
 
 import math
 
@@ -11,23 +11,13 @@ from dpr.training.windows import Scaler, Windows, varies, window_deviation
 # Ridge regression has at most 1,025 unknowns a step, which half a million series settle well.
 _RIDGE_LAGS, _RIDGE_SERIES, _RIDGE_WINDOWS = 1024, 2**19, 64
 _PENALTIES = torch.logspace(-7, 1, 17, dtype=torch.float64)  # times the number of series
-_DRAFTS = 3  # with gaps, on fewer windows; each shrinks the stand-ins' effect by the missing share
-_CALM, _OUTLIER = 0.5, 10  # added to a window's deviation; the most of those by which a target counts
+_DRAFTS = 3  # quick fits that improve the guesses at missing targets, before the real one
+_CALM = 0.5  # is added to a window's deviation, so that a flat window has a unit too
+_OUTLIER = 10  # the most of those units by which a target counts
 _Moments = tuple[Tensor, Tensor]
 
 _LONGEST_SEASON, _SEASON_ROWS, _SEASON_CHANNELS = 2048, 2**15, 64
 _CLEAR_DIP = 0.25  # of the squared change over a lag, below the largest over any shorter one
-
-
-class SeasonalNaive(nn.Module):
-    """Repeat the last `season` values. With a season of 1, that is the last value."""
-
-    def __init__(self, season: int, horizon: int) -> None:
-        super().__init__()
-        self.season, self.horizon = season, horizon
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x[:, torch.arange(self.horizon, device=x.device) % self.season - self.season]
 
 
 class Ridge(nn.Module):
@@ -42,13 +32,12 @@ class Ridge(nn.Module):
         self.penalty, self.relative = penalty, relative
 
     def forward(self, x: Tensor) -> Tensor:
-        (origin, scale), weight = _frame(x, self.relative), self.weight.to(x.device)
+        (origin, scale), weight = _origin_and_unit(x, self.relative), self.weight.to(x.device)
         lags = ((x[:, 1 - len(weight) :] - origin) / scale).mT.contiguous()
         return nn.functional.linear(lags, weight[:-1].T, weight[-1]).mT * scale + origin
 
 
-def _frame(x: Tensor, relative: bool) -> tuple[Tensor | float, Tensor | float]:
-    """The origin and the unit in which a window is regressed."""
+def _origin_and_unit(x: Tensor, relative: bool) -> tuple[Tensor | float, Tensor | float]:
     return (x[:, -1:], window_deviation(x) + _CALM) if relative else (0, 1)
 
 
@@ -61,12 +50,14 @@ def fit_ridge(
     Missing targets would give each step a Gram matrix of its own. So they take the last fit's forecast
     instead, and the fit is repeated: its fixed point is the fit to the known targets alone.
     """
-    guess: nn.Module = SeasonalNaive(1, training.horizon)
+    guess = Ridge(torch.zeros(2, training.horizon), 0, relative=True)  # it repeats the last value
     most = max(_RIDGE_WINDOWS, _RIDGE_SERIES // training.view.shape[-1])
-    for count in [most // 8] * (_DRAFTS if training.has_gaps else 0) + [most]:
-        fitted, checked = (_moments(p, guess, batch_size, count, relative) for p in (training, validation))
-        guess = ridge = Ridge(*_best_ridge(fitted, checked, penalty), relative)
-    return ridge
+    drafts = [most // 8] * _DRAFTS if training.has_gaps else []
+    for count in [*drafts, most]:
+        fitted = _moments(training, guess, batch_size, count, relative)
+        checked = _moments(validation, guess, batch_size, count, relative)
+        guess = Ridge(*_best_ridge(fitted, checked, penalty), relative)
+    return guess
 
 
 def _moments(windows: Windows, guess: nn.Module, batch_size: int, most: int, relative: bool) -> _Moments:
@@ -77,7 +68,7 @@ def _moments(windows: Windows, guess: nn.Module, batch_size: int, most: int, rel
         if windows.has_gaps:
             known = ~targets.isnan()
             targets = targets.where(known, guess(inputs))
-        origin, scale = _frame(inputs, relative)
+        origin, scale = _origin_and_unit(inputs, relative)
         inputs, targets = (inputs[:, -lags:] - origin) / scale, (targets - origin) / scale
         targets = targets.clamp(-_OUTLIER, _OUTLIER) if relative else targets
         rows = torch.cat([inputs, torch.ones_like(inputs[:, :1]), targets], 1).mT
@@ -102,7 +93,7 @@ def _best_ridge(training: _Moments, validation: _Moments, given: float) -> tuple
         weight = solve(penalty)
         return float((weight * (validation[0] @ weight - 2 * validation[1])).sum())
 
-    best = given / float(count) or min(_PENALTIES.tolist(), key=validation_error)
+    best = given / float(count) if given else min(_PENALTIES.tolist(), key=validation_error)
     return solve(best), best * float(count)
 
 

@@ -169,7 +169,7 @@ def _trimmed_mean(points: Tensor, shares: Tensor) -> Tensor:
 
 
 def _blocks(origins: Tensor, clock: np.ndarray | None) -> Iterator[Tensor]:
-    """Split `origins` where the rows before them have grown by a third, or the clocks have changed."""
+    """Split `origins` where the history has grown by a third, or the clocks have changed."""
     while len(origins):
         near = origins <= origins[0] * 4 // 3
         if clock is not None:

@@ -2,17 +2,13 @@ import numpy as np
 import pytest
 import torch
 
-from dpr.forecaster.baseline_models import SeasonalNaive, find_season, fit_ridge
+from dpr.forecaster.baseline_models import find_season, fit_ridge
 from dpr.training.scoring import score
 from dpr.training.windows import Windows
 
 
 def noise(*shape):
     return np.random.default_rng(0).normal(size=shape)
-
-
-def test_seasonal_naive_repeats_the_last_season():
-    assert SeasonalNaive(3, 7)(torch.arange(5.0)[None, :, None]).flatten().tolist() == [2, 3, 4, 2, 3, 4, 2]
 
 
 def least_squares(windows, penalty):

@@ -1,7 +1,4 @@
-"""Score the forecasts that `forecast.py` left beside a folder's tables.
-
-One line of JSON is printed for each table and method, and then one for each method over all tables.
-"""
+"""Score the forecasts that `forecast.py` kept: a JSON line for each table and method, then each method."""
 
 import argparse
 import json
