@@ -5,6 +5,7 @@ Both of Chronos's `predict_df` methods order the series by first appearance, and
 """
 
 import copy
+import functools
 import inspect
 import math
 from typing import Any
@@ -13,7 +14,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dpr.hosts.mixins import Mixin, blank, unmixed
 from dpr.hosts.module_paths import attribute_at
 from dpr.pcr.coverage import warn_uncorrected
 from dpr.pcr.series import index_of_series, series_names
@@ -25,31 +25,30 @@ def corrected_pipeline(pcr: Any, pipeline: Any) -> Any:
     config = attribute_at(pipeline, "model.chronos_config")
     if config is None or type(config) is not type(attribute_at(pcr, "chronos_config")):
         raise TypeError("for_pipeline takes a Chronos-Bolt or Chronos-2 pipeline, and a PCR of its model")
-    corrected = blank(_ReadsIds, unmixed(type(pipeline)))
-    vars(corrected).update(vars(pipeline), model=pcr, inner_model=pcr)
+    # A subclass would take the place of the original in Chronos's registry of pipelines.
+    corrected = copy.copy(pipeline)
+    corrected.model = corrected.inner_model = pcr
+    corrected.predict_df = functools.partial(_predict_df, corrected)
     return corrected
 
 
-class _ReadsIds(Mixin):
-    model: Any
-
-    def predict_df(self, df: Any, *args: Any, **kwargs: Any) -> Any:
-        plain: Any = object.__new__(unmixed(type(self)))  # for this call alone, so that threads share nothing
-        vars(plain).update(vars(self))
-        call = inspect.signature(plain.predict_df).bind(df, *args, **kwargs)
-        call.apply_defaults()
-        column, targets = call.arguments["id_column"], call.arguments["target"]
-        if column not in df.columns:
-            raise ValueError(f"df has no column {column!r}: pass id_column=")
-        ids = series_names(df[column].drop_duplicates())
-        reasons: list[str] = []
-        index = _index(self.model, ids, targets if isinstance(targets, list) else [targets], reasons)
-        plain.predict_quantiles = _Batches(plain, index, reasons).predict_quantiles
-        forecast = plain.predict_df(df, *args, **kwargs)
-        if series_names(forecast[column].drop_duplicates()) != ids:
-            raise RuntimeError("this version of Chronos reorders the series: sort df by its id column")
-        warn_uncorrected(reasons, stacklevel=2)
-        return forecast
+def _predict_df(corrected: Any, /, df: Any, *args: Any, **kwargs: Any) -> Any:
+    pipeline = copy.copy(corrected)  # for this call alone, so that threads share nothing
+    del pipeline.predict_df  # which leaves Chronos's own
+    call = inspect.signature(pipeline.predict_df).bind(df, *args, **kwargs)
+    call.apply_defaults()
+    column, targets = call.arguments["id_column"], call.arguments["target"]
+    if column not in df.columns:
+        raise ValueError(f"df has no column {column!r}: pass id_column=")
+    ids = series_names(df[column].drop_duplicates())
+    reasons: list[str] = []
+    index = _index(pipeline.model, ids, targets if isinstance(targets, list) else [targets], reasons)
+    pipeline.predict_quantiles = _Batches(pipeline, index, reasons).predict_quantiles
+    forecast = pipeline.predict_df(df, *args, **kwargs)
+    if series_names(forecast[column].drop_duplicates()) != ids:
+        raise RuntimeError("this version of Chronos reorders the series: sort df by its id column")
+    warn_uncorrected(reasons, stacklevel=2)
+    return forecast
 
 
 def _index(pcr: Any, ids: list[str], targets: list[str], reasons: list[str]) -> Tensor:

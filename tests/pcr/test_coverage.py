@@ -134,6 +134,7 @@ def test_a_pipeline_reads_the_ids_in_any_order_and_at_any_batch_size(host, batch
     expected = median(pcr(context, series_index=torch.tensor([2, -1, 0, -1, 1])))[:, :4]
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
     assert plain.model is pcr.backbone
+    assert type(plain).REGISTRY[type(plain).__name__] is type(plain)  # from which Chronos loads the next one
 
 
 def test_a_pipeline_leaves_a_frame_with_covariates_uncorrected():
