@@ -1,11 +1,11 @@
 """What PCR gains, and what it costs. Results are added to results/pcr.jsonl.
 
     python -m benchmarks.pcr galaxy --separation 1 --seeds 0 1 2 [--experts 8 --k 4] [--routings global]
-    python -m benchmarks.pcr real DATA_DIR [--sets weather ...] [--model dprnet]
+    python -m benchmarks.pcr real DATA_DIR [--sets Weather ...]
     python -m benchmarks.pcr scale --channels 512 --steps 12000
     python -m benchmarks.pcr latency
 
-Unless a result names another, the backbone is the least-squares DLinear of the training windows.
+The backbone is the least-squares DLinear of the training windows.
 """
 
 import argparse
@@ -16,10 +16,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from benchmarks.pcr.tasks import SETS, Task, batches, least_squares_dlinear, mse, record
-from dpr import PCR, DPRNet, PatchTST
+from dpr import PCR, PatchTST
 from dpr.bench.timing import median_seconds
 from dpr.pcr import galaxy_dataset
 
@@ -52,26 +51,11 @@ def galaxy_gaps(args: argparse.Namespace) -> None:
             record("galaxy", separation=args.separation, seed=seed, **result, **exact)
 
 
-def quick_dprnet(task: Task, steps: int = 500) -> nn.Module:
-    """A briefly trained backbone with a wide head: 768 features."""
-    torch.manual_seed(0)
-    model = DPRNet(*task.sizes, d_model=64, dropout=0.0)
-    optimiser = torch.optim.Adam(model.parameters())
-    for step in range(steps):
-        optimiser.param_groups[0]["lr"] = 2e-3 * (1 - step / steps)
-        x, y = task.training.take(torch.randint(len(task.training), (16,)))
-        nn.functional.l1_loss(model(x), y).backward()
-        optimiser.step()
-        optimiser.zero_grad()
-    return model
-
-
 def real_sets(args: argparse.Namespace) -> None:
     for name in args.sets:
         task = Task.real(args.folder, name)
-        backbone = quick_dprnet(task) if args.model == "dprnet" else least_squares_dlinear(task)
-        result = fit_and_test(PCR(backbone), task, args.windows)
-        record("real", set=name, model=args.model, sizes=task.sizes, **result)
+        result = fit_and_test(PCR(least_squares_dlinear(task)), task, args.windows)
+        record("real", set=name, sizes=task.sizes, **result)
 
 
 def scale(args: argparse.Namespace) -> None:
@@ -96,20 +80,15 @@ def scale(args: argparse.Namespace) -> None:
 
 @torch.no_grad()
 def latency(_: argparse.Namespace) -> None:
-    """PatchTST at the paper's size, untrained: the values of its weights do not change its time.
-
-    With its head stated, it is corrected in the way of any model that is not built in.
-    """
-    for windows, channels in ((1, 1), (1, 7), (1, 21), (1, 321), (32, 7)):
+    """PatchTST at the paper's size, untrained: the values of its weights do not change its time."""
+    for windows, channels in ((1, 1), (1, 21), (32, 7)):
         backbone, x = PatchTST(96, 96, channels).eval(), torch.randn(windows, 96, channels)
-        noise = [tuple(torch.randn(2, 128 // channels + 1, 96, channels))]
-        models = {"pcr": PCR(backbone), "stated": PCR(backbone, head="head")}
-        for pcr in models.values():
-            pcr.fit(noise, noise, rounds=1, max_features=32)
-            pcr.backbone = backbone  # copies lie differently in the caches
-        calls = {name: partial(model, x) for name, model in {"frozen": backbone, **models}.items()}
+        pcr, noise = PCR(backbone), [tuple(torch.randn(2, 128 // channels + 1, 96, channels))]
+        pcr.fit(noise, noise, rounds=1, max_features=32)
+        pcr.backbone = backbone  # copies lie differently in the caches
+        calls = {"frozen": partial(backbone, x), "pcr": partial(pcr, x)}
         seconds = median_seconds(calls, torch.device("cpu"), 1.0)
-        added = {name: seconds[name] / seconds["frozen"] - 1 for name in models}
+        added = seconds["pcr"] / seconds["frozen"] - 1
         record("latency", windows=windows, channels=channels, seconds=seconds, added=added)
 
 
@@ -129,7 +108,6 @@ if __name__ == "__main__":
     add["galaxy"]("--routings", nargs="+", default=["persistent"])
     add["real"]("folder", type=Path)
     add["real"]("--sets", nargs="+", choices=SETS, default=list(SETS))
-    add["real"]("--model", choices=("dlinear", "dprnet"), default="dlinear")
     add["scale"]("--channels", type=int, default=512)
     add["scale"]("--steps", type=int, default=12_000)
     arguments = parser.parse_args()

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from benchmarks import datasets
 from dpr import DLinear
 from dpr.bench.machine import describe_machine
 from dpr.pcr import galaxy_dataset
@@ -18,21 +18,13 @@ from dpr.training.windows import Scaler, Windows
 
 RESULTS = Path(__file__).parents[1] / "results" / "pcr.jsonl"
 
-# File, look-back and horizon.
+# Look-back and horizon.
 SETS = {
-    "weather": ("weather.csv.gz", 96, 96),
-    "ETTh1": ("ETTh1.csv", 96, 96),
-    "ETTm1": ("ETTm1.csv.gz", 96, 96),
-    "ETTm2": ("ETTm2.csv.gz", 96, 96),
-    "exchange": ("exchange_rate.csv", 96, 96),
-    "illness": ("national_illness.csv", 24, 24),
-    "COVID19": ("COVID19.csv", 36, 7),
-    "NABCPU": ("NABCPU.csv", 96, 24),
-    "VIX": ("VIX.csv", 96, 96),
-    "Sunspots": ("Sunspots.csv", 36, 12),
-    "electricity": ("many_channel/electricity_1000x203.csv", 96, 24),
-    "traffic": ("many_channel/traffic_17544x20.txt.gz", 96, 96),
-    "los_speed": ("many_channel/los_speed_2016x207.csv", 96, 24),
+    **dict.fromkeys(["Weather", "ETTh1", "ETTm1", "ETTm2", "Exchange", "VIX", "Traffic20"], (96, 96)),
+    **dict.fromkeys(["NABCPU", "Electricity203", "LosSpeed"], (96, 24)),
+    "ILI": (24, 24),
+    "COVID19": (36, 7),
+    "Sunspots": (36, 12),
 }
 
 
@@ -55,20 +47,12 @@ class Task(NamedTuple):
 
     @classmethod
     def real(cls, folder: Path, name: str) -> "Task":
-        file, lookback, horizon = SETS[name]
-        return cls.of(read_values(folder, name), lookback, horizon, file)
+        return cls.of(datasets.read(name, folder).to_numpy(), *SETS[name], datasets.SOURCES[name].file)
 
     @property
     def sizes(self) -> tuple[int, int, int]:
         """Look-back, horizon and channels."""
         return self.training.lookback, self.training.horizon, self.training.view.shape[2]
-
-
-def read_values(folder: Path, name: str) -> np.ndarray:
-    file = SETS[name][0]
-    plain = ".txt" in file
-    frame = pd.read_csv(folder / file, sep=r"\s+" if plain else ",", header=None if plain else 0)
-    return frame.select_dtypes("number").to_numpy(float)
 
 
 def batches(windows: Windows, most: int | None = None) -> Callable[[], Iterable[tuple[Tensor, Tensor]]]:

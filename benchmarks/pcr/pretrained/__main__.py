@@ -1,6 +1,6 @@
 """Adapt pretrained forecasters in five ways. Results are added to results/pretrained.jsonl.
 
-    python -m benchmarks.pcr.pretrained DATA_DIR CACHE [--models ttm-r2] [--sets weather] [--methods pcr]
+    python -m benchmarks.pcr.pretrained DATA_DIR CACHE [--models ttm-r2] [--sets Weather] [--methods pcr]
 
 A result that the file already has is not measured again, so a run can be stopped and resumed.
 It needs chronos-forecasting, granite-tsfm and peft, and downloads the two models from Hugging Face.
@@ -19,23 +19,23 @@ from benchmarks.pcr.pretrained.report import METHODS, RESULTS, read_results
 from benchmarks.pcr.tasks import record
 
 # The sets of `benchmarks.pcr` that are long enough for TTM's look-back and horizon.
-SETS = ["ETTm2", "ETTh1", "weather", "traffic", "exchange", "NABCPU", "Sunspots", "VIX", "ETTm1", "los_speed"]
-
-
-def measure(problem: Problem, model: str, method: str) -> methods.Result:
-    if method == "lora" and (
-        searched := [r for key, r in read_results().items() if key[::2] == (model, method)]
-    ):
-        # A search on every set would cost more than all the rest, so the first set's best rate serves.
-        losses = searched[0]["validation_losses"]
-        return methods.lora(problem, [min(methods.RATES["lora"], key=lambda rate: losses[str(rate)])])
-    return getattr(methods, method)(problem)
-
+SETS = [
+    "Sunspots",
+    "Weather",
+    "LosSpeed",
+    "ETTh1",
+    "ETTm1",
+    "ETTm2",
+    "Traffic20",
+    "Exchange",
+    "NABCPU",
+    "VIX",
+]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("data", type=Path)
-    parser.add_argument("cache", type=Path, help="a folder for the frozen models' features, about 600 MB")
+    parser.add_argument("cache", type=Path, help="a folder for the frozen models' features, about 500 MB")
     for option, choices in {"--models": list(BACKBONES), "--sets": SETS, "--methods": list(METHODS)}.items():
         parser.add_argument(option, nargs="+", choices=choices, default=choices)
     args = parser.parse_args()
@@ -45,11 +45,5 @@ if __name__ == "__main__":
         problem = Problem(model, name, args.data, args.cache)
         for method in args.methods:
             if (model, name, method) not in read_results():
-                record(
-                    "pretrained",
-                    RESULTS,
-                    model=model,
-                    set=name,
-                    method=method,
-                    **measure(problem, model, method),
-                )
+                result = getattr(methods, method)(problem)
+                record("pretrained", RESULTS, model=model, set=name, method=method, **result)

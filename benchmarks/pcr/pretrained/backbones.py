@@ -12,7 +12,8 @@ class Backbone:
     """Forecasts are [rows, quantiles, H]. A point forecast is one quantile."""
 
     repository: str
-    lookback: int
+    context: int  # the most steps that a row has
+    shortest: int  # the least, near the start of a series
     horizon: int
     head: str
     lora_targets: tuple[str, ...]
@@ -39,27 +40,17 @@ class Backbone:
         """Make a slow model look up what enters its head for given rows. Return whether it now does."""
         return False
 
-    def batch(self, windows: Tensor, targets: Tensor) -> tuple[Any, ...]:
-        """What `PCR.fit` takes for windows [B, L, C] and their targets."""
-        raise NotImplementedError
-
     def loss(self, forecast: Tensor, targets: Tensor) -> Tensor:
-        """The kind of loss that the model was pretrained on, in the targets' units."""
+        """[rows]: the kind of loss that the model was pretrained on, in the targets' units."""
         raise NotImplementedError
-
-    def errors(self, forecast: Tensor, targets: Tensor) -> dict[str, float]:
-        error = forecast[:, forecast.shape[1] // 2] - targets
-        errors = {
-            "mse": error.square().mean(),
-            "mae": error.abs().mean(),
-            "loss": self.loss(forecast, targets),
-        }
-        return {name: value.item() for name, value in errors.items()}
 
 
 class ChronosBolt(Backbone):
-    repository, lookback, horizon = "amazon/chronos-bolt-tiny", 256, 64
+    repository, shortest, horizon = "amazon/chronos-bolt-tiny", 256, 64
     head, lora_targets = "output_patch_embedding", ("q", "k", "v", "o")
+
+    def __init__(self, context: int) -> None:
+        self.context = context
 
     def load(self) -> Any:
         library = importlib.import_module("chronos.chronos_bolt")
@@ -68,7 +59,7 @@ class ChronosBolt(Backbone):
         return model
 
     def inputs(self, rows: Tensor) -> Tensor:
-        return rows
+        return rows[:, rows.isfinite().any(0).int().argmax() :]  # padding that every row has only costs time
 
     def forecast(self, output: Any) -> Tensor:
         return output.quantile_preds
@@ -84,16 +75,13 @@ class ChronosBolt(Backbone):
         model.decode = lambda embeddings, mask, hidden: hidden
         return True
 
-    def batch(self, windows: Tensor, targets: Tensor) -> tuple[Any, ...]:
-        return rows_of(windows), rows_of(targets), list(range(windows.shape[2])) * len(windows)
-
     def loss(self, forecast: Tensor, targets: Tensor) -> Tensor:
         error, levels = targets[:, None] - forecast, torch.linspace(0.1, 0.9, 9)[:, None]
-        return 2 * torch.maximum(levels * error, (levels - 1) * error).mean()
+        return 2 * torch.maximum(levels * error, (levels - 1) * error).mean((1, 2))
 
 
 class TinyTimeMixer(Backbone):
-    repository, lookback, horizon = "ibm-granite/granite-timeseries-ttm-r2", 512, 96
+    repository, context, shortest, horizon = "ibm-granite/granite-timeseries-ttm-r2", 512, 512, 96
     head, lora_targets = "head", ("fc1", "fc2")
 
     def load(self) -> Any:
@@ -104,7 +92,7 @@ class TinyTimeMixer(Backbone):
         return rows[..., None]
 
     def forecast(self, output: Any) -> Tensor:
-        return rows_of(output.prediction_outputs)[:, None]
+        return output.prediction_outputs.mT
 
     def location_and_scale(self, model: Any, rows: Tensor) -> tuple[Tensor, Tensor]:
         return model.backbone.scaler(rows, torch.ones_like(rows))[1:]
@@ -112,16 +100,12 @@ class TinyTimeMixer(Backbone):
     def from_features(self, head: nn.Module, features: Tensor) -> Tensor:
         return head(features, past_values=None).mT
 
-    def batch(self, windows: Tensor, targets: Tensor) -> tuple[Any, ...]:
-        return windows, targets
-
     def loss(self, forecast: Tensor, targets: Tensor) -> Tensor:
-        return (forecast[:, 0] - targets).square().mean()
+        return (forecast[:, 0] - targets).square().mean(1)
 
 
-def rows_of(windows: Tensor) -> Tensor:
-    """[B, steps, C] -> [B * C, steps]"""
-    return windows.mT.flatten(0, 1)
-
-
-BACKBONES = {"chronos-bolt-tiny": ChronosBolt(), "ttm-r2": TinyTimeMixer()}
+BACKBONES = {
+    "chronos-bolt-tiny": ChronosBolt(2048),  # all that it reads by default
+    "chronos-bolt-tiny-256": ChronosBolt(256),
+    "ttm-r2": TinyTimeMixer(),
+}

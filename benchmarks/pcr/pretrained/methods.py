@@ -1,7 +1,6 @@
 """The five methods. Each returns its test errors, its fit's CPU time, and the size of what it would save.
 
 The head and DPR, and PCR on Chronos-Bolt, reuse one pass of the frozen model, and each is charged for it.
-Validation chose the lowest or highest rate of the head or DPR in about a quarter of the recorded cases.
 """
 
 import copy
@@ -15,23 +14,25 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from benchmarks.pcr.pretrained.problem import BATCH_ROWS, Problem
+from benchmarks.pcr.pretrained.problem import INFERENCE_ROWS, Problem
+from benchmarks.pcr.pretrained.report import mean_ratio
 from dpr import PCR, attach_dpr
 
 Result = dict[str, Any]
 Forward = Callable[[Any, str, Tensor], Tensor]  # a model, a split and the numbers of its rows -> forecasts
 
+BATCH_ROWS = 64
 RATES = {
     "head": (3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2),
     "dpr": (1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1),
-    "lora": (3e-4, 1e-3, 3e-3),
+    "lora": (1e-3,),  # the best of 3e-4, 1e-3 and 3e-3 on ETTm2's validation rows, at a context of 256
 }
 
 
 def zero_shot(problem: Problem) -> Result:
     errors = _errors(problem, problem.model(), problem.through_head, "test")
-    rows = {split: len(targets) for split, (_, targets) in problem.rows.items()}
-    return {"test": errors, "seconds": 0.0, "bytes": 0, "channels": problem.channels, "rows": rows}
+    rows = {split: len(each.targets) for split, each in problem.rows.items()}
+    return {"test": errors, "rows": rows, "seconds_per_row": problem.frozen["test"].seconds / rows["test"]}
 
 
 @torch.no_grad()
@@ -43,19 +44,16 @@ def pcr(problem: Problem) -> Result:
     corrected = PCR(model)
     report = corrected.fit(training, validation)
     seconds = time.process_time() - started
-    outputs = (corrected(x, series=series[0]) if series else corrected(x) for x, _, *series in test)
+    outputs = (corrected(x, series=series) for x, _, series in test)
     forecast = torch.cat(list(map(problem.backbone.forecast, outputs)))
     with tempfile.TemporaryDirectory() as folder:
         corrected.save_correction(path := Path(folder, "pcr.safetensors"))
         size = path.stat().st_size
     return {
-        "test": problem.backbone.errors(forecast, problem.rows["test"][1]),
+        "test": problem.errors(forecast, "test"),
         "seconds": seconds + saved,
         "bytes": size,
-        **{
-            name: report[name]
-            for name in ("alpha", "frozen_validation_mse", "validation_mse", "held_out_mse")
-        },
+        **{name: report[name] for name in ("alpha", "mse_ratio", "held_out_mse_ratio")},
     }
 
 
@@ -72,17 +70,16 @@ def dpr(problem: Problem) -> Result:
     return _train_on_features(problem, model, RATES["dpr"])
 
 
-def lora(problem: Problem, rates: Sequence[float] = RATES["lora"]) -> Result:
-    """Its time is that of one rate."""
+def lora(problem: Problem) -> Result:
     import peft  # type: ignore[import-not-found, unused-ignore]
 
     def forward(model: Any, split: str, rows: Tensor) -> Tensor:
-        return problem.call(model, problem.rows[split][0][rows])
+        return problem.call(model, problem.rows[split].contexts[rows])
 
     torch.manual_seed(0)
     config = peft.LoraConfig(r=8, lora_alpha=16, target_modules=list(problem.backbone.lora_targets))
-    result = _train(problem, peft.inject_adapter_in_model(config, problem.model()).eval(), forward, rates)
-    return result | {"seconds": result["seconds"] / len(rates)}
+    model = peft.inject_adapter_in_model(config, problem.model()).eval()
+    return _train(problem, model, forward, RATES["lora"])
 
 
 def _train_on_features(problem: Problem, model: Any, rates: Sequence[float]) -> Result:
@@ -92,8 +89,8 @@ def _train_on_features(problem: Problem, model: Any, rates: Sequence[float]) -> 
 
 def _train(problem: Problem, start: Any, forward: Forward, rates: Sequence[float]) -> Result:
     """One pass of Adam for each rate. Validation chooses among the results and the frozen model, rate 0."""
-    models, targets = {0.0: start}, problem.rows["training"][1]
-    losses = {0.0: _errors(problem, problem.model(), problem.through_head, "validation")["loss"]}
+    models, losses, (_, targets, series) = {0.0: start}, {0.0: 1.0}, problem.rows["training"]
+    frozen = _errors(problem, problem.model(), problem.through_head, "validation")["loss"]
     batches = torch.randperm(len(targets), generator=torch.Generator().manual_seed(0)).split(BATCH_ROWS)
     started = time.process_time()
     for rate in rates:
@@ -101,18 +98,20 @@ def _train(problem: Problem, start: Any, forward: Forward, rates: Sequence[float
         optimiser = torch.optim.Adam(_trained(model).values(), fused=True)
         for step, rows in enumerate(batches):
             optimiser.param_groups[0]["lr"] = rate * (1 - step / len(batches))
-            problem.backbone.loss(forward(model, "training", rows), targets[rows]).backward()
+            units = problem.deviations[series[rows], None]  # so that the series count equally
+            forecast = forward(model, "training", rows) / units[..., None]
+            problem.backbone.loss(forecast, targets[rows] / units).mean().backward()
             torch.nn.utils.clip_grad_norm_(_trained(model).values(), 1.0)
             optimiser.step()
             optimiser.zero_grad()
-        losses[rate] = _errors(problem, model, forward, "validation")["loss"]
+        losses[rate] = mean_ratio(_errors(problem, model, forward, "validation")["loss"], frozen)
     seconds, best = time.process_time() - started, min(losses, key=losses.__getitem__)
     return {
         "test": _errors(problem, models[best], forward, "test"),
         "seconds": seconds,
         "bytes": len(safetensors.torch.save(_trained(models[best]))),
         "rate": best,
-        "validation_losses": losses,
+        "validation_loss_ratios": losses,
     }
 
 
@@ -121,7 +120,6 @@ def _trained(model: Any) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def _errors(problem: Problem, model: Any, forward: Forward, split: str) -> dict[str, float]:
-    targets = problem.rows[split][1]
-    forecasts = [forward(model, split, rows) for rows in torch.arange(len(targets)).split(BATCH_ROWS)]
-    return problem.backbone.errors(torch.cat(forecasts), targets)
+def _errors(problem: Problem, model: Any, forward: Forward, split: str) -> dict[str, list[float]]:
+    batches = torch.arange(len(problem.rows[split].targets)).split(INFERENCE_ROWS)
+    return problem.errors(torch.cat([forward(model, split, rows) for rows in batches]), split)

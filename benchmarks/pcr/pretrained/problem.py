@@ -7,14 +7,24 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.pcr.pretrained.backbones import BACKBONES, rows_of
-from benchmarks.pcr.tasks import SETS, Task, read_values
+from benchmarks import datasets
+from benchmarks.pcr.pretrained.backbones import BACKBONES
+from dpr.tables.splits import split_rows
 
-MOST_CHANNELS = 21
-MOST_ROWS = {"training": 8192, "validation": 2048, "test": 4096}
-BATCH_ROWS = 64
+MOST_SERIES = 21
+MOST_ROWS = {"training": 4096, "validation": 2048, "test": 2048}
+INFERENCE_ROWS = 16  # in a batch
+
+
+class Rows(NamedTuple):
+    """Windows of single series in their own units, oldest first."""
+
+    contexts: Tensor  # padded with NaN before the start of the series
+    targets: Tensor
+    series: Tensor
 
 
 class Frozen(NamedTuple):
@@ -29,14 +39,27 @@ class Frozen(NamedTuple):
 class Problem:
     def __init__(self, model: str, name: str, data: Path, cache: Path) -> None:
         self.backbone, self._cache = BACKBONES[model], cache / f"{model}-{name}.pt"
-        values = read_values(data, name)[:, :MOST_CHANNELS]
-        task = Task.of(values, self.backbone.lookback, self.backbone.horizon, SETS[name][0])
-        self.channels = values.shape[1]
-        self.windows = {  # inputs [B, L, C] and targets [B, H, C], oldest first
-            split: next(getattr(task, split).sample(most, most // self.channels))
-            for split, most in MOST_ROWS.items()
-        }
-        self.rows = {split: tuple(map(rows_of, pair)) for split, pair in self.windows.items()}
+        values = torch.tensor(datasets.read(name, data).to_numpy().T[:MOST_SERIES], dtype=torch.float32)
+        context, shortest, horizon = self.backbone.context, self.backbone.shortest, self.backbone.horizon
+        parts = split_rows(values.shape[1], shortest, horizon, "tslib", datasets.SOURCES[name].file)
+        self.deviations = values[:, parts.train].std(1)
+        windows = F.pad(values, (context, 0), value=torch.nan).unfold(1, context + horizon, 1)
+        generator, self.rows = torch.Generator().manual_seed(0), {}
+        for (split, most), part in zip(MOST_ROWS.items(), parts, strict=True):
+            choices = part.stop - horizon + 1 - (part.start + shortest)
+            drawn = torch.stack([torch.randperm(choices, generator=generator) for _ in values])
+            drawn = part.start + shortest + drawn[:, : most // len(values)]
+            origins, order = drawn.flatten().sort(stable=True)
+            series = order // drawn.shape[1]
+            contexts, targets = windows[series, origins].split([context, horizon], 1)
+            self.rows[split] = Rows(contexts, targets, series)
+
+    def errors(self, forecast: Tensor, split: str) -> dict[str, list[float]]:
+        """Each series' mean errors."""
+        _, targets, series = self.rows[split]
+        squared = (forecast[:, forecast.shape[1] // 2] - targets).square().mean(1)
+        errors = {"mse": squared, "loss": self.backbone.loss(forecast, targets)}
+        return {name: (series.bincount(rows) / series.bincount()).tolist() for name, rows in errors.items()}
 
     def model(self) -> Any:
         """A frozen copy of the pretrained model, with dropout off."""
@@ -51,20 +74,21 @@ class Problem:
         head = model.get_submodule(self.backbone.head)
         return self.backbone.from_features(head, features) * scale[..., None] + location[..., None]
 
-    def batches(self, split: str) -> list[tuple[Any, ...]]:
-        parts = (each.split(BATCH_ROWS // self.channels) for each in self.windows[split])
-        return list(map(self.backbone.batch, *parts))
+    def batches(self, split: str) -> list[tuple[Tensor, ...]]:
+        """What `PCR.fit` takes."""
+        parts = zip(*(each.split(256) for each in self.rows[split]), strict=True)
+        return [(self.backbone.inputs(contexts), targets, series) for contexts, targets, series in parts]
 
     def replay(self, model: Any) -> float:
         """Let the model reuse the frozen pass if it can, and return the seconds that this saves a fit."""
         known = {
-            row.numpy().tobytes(): features
-            for split, (rows, _) in self.rows.items()
-            for row, features in zip(rows, self.frozen[split].features, strict=True)
+            _key(row): features
+            for split, rows in self.rows.items()
+            for row, features in zip(rows.contexts, self.frozen[split].features, strict=True)
         }
 
         def features(rows: Tensor) -> Tensor:
-            return torch.stack([known[row.numpy().tobytes()] for row in rows])
+            return torch.stack([known[_key(row)] for row in rows])
 
         return self.frozen_seconds if self.backbone.replay(model, features) else 0.0
 
@@ -85,11 +109,15 @@ class Problem:
 
     @torch.no_grad()
     def _freeze(self, split: str) -> Frozen:
-        model, rows, features = self.model(), self.rows[split][0], []
+        model, rows, features = self.model(), self.rows[split].contexts, []
         head = model.get_submodule(self.backbone.head)
         head.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0]))
         started = time.process_time()
-        for batch in rows.split(BATCH_ROWS):
+        for batch in rows.split(INFERENCE_ROWS):
             self.call(model, batch)
         seconds = time.process_time() - started
         return Frozen(torch.cat(features), *self.backbone.location_and_scale(model, rows), seconds)
+
+
+def _key(row: Tensor) -> bytes:
+    return row[row.isfinite()].numpy().tobytes()

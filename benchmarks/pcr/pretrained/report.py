@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy import stats
 
 from benchmarks.pcr.pretrained.backbones import BACKBONES
 
@@ -23,12 +22,9 @@ def read_results() -> Results:
     return {(result["model"], result["set"], result["method"]): result for result in results}
 
 
-def paired(ratios: Sequence[float]) -> str:
-    """The geometric mean of one ratio a data set, and Student's 95% interval for it."""
-    logs = np.log(ratios)
-    margin = stats.t.ppf(0.975, len(logs) - 1) * stats.sem(logs)
-    mean, low, high = np.exp(logs.mean() + np.array([0, -margin, margin]))
-    return f"{mean:.3f} ({low:.3f} to {high:.3f})"
+def mean_ratio(errors: Sequence[float], baseline: Sequence[float]) -> float:
+    """Each series counts equally, whatever its units."""
+    return float(np.divide(errors, baseline).mean())
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -36,35 +32,33 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def tables(results: Results, model: str) -> str:
-    """Over the data sets that every method has."""
-    names = dict.fromkeys(name for _, name, _ in results)
-    sets = [name for name in names if all((model, name, method) in results for method in METHODS)]
-    adapted = list(METHODS)[1:]
-    errors = {"mse": "MSE", "mae": "MAE"} | ({"loss": "Quantile loss"} if "chronos" in model else {})
+    """Test errors as ratios to those of the zero-shot model at its default context."""
 
-    def ratio(name: str, method: str, error: str = "mse", base: str = "zero_shot") -> float:
-        return results[model, name, method]["test"][error] / results[model, name, base]["test"][error]
+    def ratios(method: str, error: str) -> dict[str, float]:
+        baseline = model.removesuffix("-256")
+        return {
+            name: mean_ratio(result["test"][error], results[baseline, name, "zero_shot"]["test"][error])
+            for (its_model, name, its_method), result in results.items()
+            if (its_model, its_method) == (model, method)
+        }
 
     def summary(method: str) -> list[str]:
-        seconds, size = (
-            statistics.median(results[model, name, method][cost] for name in sets)
-            for cost in ("seconds", "bytes")
-        )
-        ratios = [paired([ratio(name, method, error) for name in sets]) for error in errors]
-        return [METHODS[method], *ratios, f"{seconds:.0f}", f"{size / 1000:,.0f}"]
+        own = [results[model, name, method] for name in mse[method]]
+        cells = [METHODS[method], str(len(own))]
+        for values in (mse[method].values(), ratios(method, "loss").values()):
+            cells += [f"{of(values):.3f}" for of in (statistics.median, statistics.geometric_mean, max)]
+        for cost, factor in {"seconds": 1, "bytes": 1e-3, "seconds_per_row": 1e3}.items():
+            cells.append(f"{factor * statistics.median(each.get(cost, 0) for each in own):,.1f}")
+        return cells
 
-    def by_set(name: str) -> list[str]:
-        zero_shot = results[model, name, "zero_shot"]["test"]["mse"]
-        return [name, f"{zero_shot:.4f}", *(f"{ratio(name, method) - 1:+.1%}" for method in adapted)]
-
-    return "\n\n".join(
-        [
-            model,
-            table(["Method", *errors.values(), "Fit, s", "Saved, kB"], map(summary, adapted)),
-            table(["Test MSE", *METHODS.values()], map(by_set, sets)),
-            f"PCR's MSE over LoRA's: {paired([ratio(name, 'pcr', base='lora') for name in sets])}",
-        ]
-    )
+    mse = {method: found for method in METHODS if (found := ratios(method, "mse"))}
+    columns = [f"{error}, {of}" for error in ("MSE", "Loss") for of in ("median", "geometric mean", "worst")]
+    summaries = table(["Method", "Sets", *columns, "Fit, s", "Saved, kB", "ms a row"], map(summary, mse))
+    by_set = [
+        [name, *(f"{each[name]:.3f}" if name in each else "" for each in mse.values())]
+        for name in mse.get("zero_shot", ())
+    ]
+    return "\n\n".join([model, summaries, table(["Test MSE", *(METHODS[method] for method in mse)], by_set)])
 
 
 if __name__ == "__main__":
