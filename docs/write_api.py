@@ -41,10 +41,10 @@ def page() -> str:
 def _members(cls: type) -> Iterator[tuple[str, Any]]:
     """The documented public methods and properties that this project defines, inherited ones included."""
     ours = [base for base in reversed(cls.__mro__) if base.__module__.startswith("dpr")]
-    for name, value in {name: value for base in ours for name, value in vars(base).items()}.items():
-        is_code = inspect.isroutine(value) or isinstance(value, property)
-        if is_code and not name.startswith("_") and value.__doc__:
-            yield name, getattr(cls, name)
+    for name in dict.fromkeys(name for base in ours for name in vars(base) if not name.startswith("_")):
+        value = getattr(cls, name)
+        if (inspect.isroutine(value) or isinstance(value, property)) and value.__doc__:
+            yield name, value
 
 
 def _entry(name: str, value: Any, level: str) -> Iterator[str]:
