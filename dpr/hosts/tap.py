@@ -59,9 +59,7 @@ class Tap:
             it. A known host has its own rule. Any other model is measured, at the first `read`.
     """
 
-    univariate = (
-        False  # whether the model takes rows [B, L], and has one horizon that targets may fall short of
-    )
+    univariate = False  # the model takes rows [B, L], and targets may be shorter than its horizon
     recent_steps = 0  # inputs that join the head's features; a correction that 0.2.0 saved has none
     _fixed_lookback = False
 

@@ -148,8 +148,10 @@ class Source:
     def unread(self) -> Iterator[Batch]:
         for inputs, targets, *series in _checked(self.name, self.batches):
             if bool(series) != self.named_rows:
+                form = "(inputs, targets, series)" if self.named_rows else "(inputs, targets)"
                 raise ValueError(
-                    f"either every batch or none should name its series, but a {self.name} one differs"
+                    f"either every batch or none should name its series, so a {self.name} batch should be "
+                    f"{form}, as the fit's first was"
                 )
             yield Batch(inputs, targets, self._positions(series[0], len(targets)) if series else None)
 
@@ -230,6 +232,11 @@ def _checked(name: str, batches: Batches) -> Iterator[Sequence[Any]]:
             raise TypeError(
                 f"each {name} batch should be (inputs, targets), with targets a tensor, or for a "
                 "univariate backbone (inputs, targets, series)"
+            )
+        if not isinstance(batch[0], Tensor | tuple | list | Mapping):
+            raise TypeError(
+                f"a {name} batch's inputs are a {type(batch[0]).__name__}, but should be a tensor, a tuple "
+                "of arguments or a dict of keyword arguments"
             )
         if batch[1].numel():
             empty = False

@@ -56,8 +56,10 @@ def depends_on_channel_order(source: Source) -> bool:
         return bool((a - b).abs().max() <= max(_TOLERANCE, 4 * torch.finfo(a.dtype).eps) * a.abs().max())
 
     same = list(range(channels))
+    swapped = [*reversed(same[:2]), *same[2:]]
+    rotated = [*same[1:], *same[:1]]
     try:  # a swap and a rotation generate every order
-        first, *others = map(reordered, (same, same[1::-1] + same[2:], same[1:] + same[:1]))
-    except (RuntimeError, ValueError, IndexError, AssertionError):  # it refuses one's values as another's
+        first, *others = map(reordered, (same, swapped, rotated))
+    except (RuntimeError, ValueError, IndexError, AssertionError):  # the backbone refuses another order
         return True
     return not all(all(map(alike, first, other)) for other in others)

@@ -57,10 +57,12 @@ class Correction(nn.Module):
                 setattr(chosen, name, tensor[list(channels)])
         return chosen
 
-    def append(self, other: "Correction") -> None:
-        """Take on the channels of a correction that has the same experts."""
+    def joined(self, other: "Correction") -> Self:
+        """A copy that also has the channels of `other`, whose experts are the same."""
+        both = copy.deepcopy(self)
         for name in _BY_CHANNEL:
-            setattr(self, name, torch.cat([self.get_buffer(name), other.get_buffer(name)]))
+            setattr(both, name, torch.cat([self.get_buffer(name), other.get_buffer(name)]))
+        return both
 
     def mixture(self, features: Tensor, channels: Tensor | None = None) -> Tensor:
         """The weights for these windows: [C, E], or [B, C, E] with a gate. `channels` numbers named rows."""

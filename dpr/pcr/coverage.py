@@ -3,6 +3,7 @@
 A channel's ranges [2, 3] are the least and the most of each of a `Reading`'s conditions that validation saw.
 """
 
+import inspect
 import warnings
 
 import torch
@@ -13,17 +14,27 @@ from torch import Tensor
 CONTEXT_TOLERANCE = 1.25
 
 _UNBOUNDED = torch.iinfo(torch.int32).max
+# The packages that may lie between a user's call and PCR.
+_LIBRARIES = {"dpr", "torch", "chronos", "transformers", "tsfm_public", "neuralforecast", "pytorch_lightning"}
 
 
 class UncorrectedWarning(UserWarning):
     """Some forecasts are the backbone's own, because no correction was validated for them."""
 
 
-def warn_uncorrected(reasons: list[str], stacklevel: int) -> None:
-    """One warning for all the reasons, if there are any."""
-    if reasons:
+def warn_uncorrected(reasons: list[str]) -> None:
+    """One warning for all the reasons, if there are any. A compiled graph cannot hold one."""
+    if reasons and not torch.compiler.is_compiling():
         message = f"PCR leaves some forecasts uncorrected: {'. Also, '.join(dict.fromkeys(reasons))}"
-        warnings.warn(message, UncorrectedWarning, stacklevel=stacklevel + 1)
+        warnings.warn(message, UncorrectedWarning, stacklevel=_users_stacklevel())
+
+
+def _users_stacklevel() -> int:
+    """The `stacklevel` at which the caller's warning names the user's own line."""
+    frame, level = inspect.currentframe(), 0
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        frame, level = frame.f_back, level + 1
+    return level
 
 
 def empty_ranges(channels: int, device: torch.device) -> Tensor:

@@ -81,7 +81,10 @@ class Fit:
         correction.up *= best.alpha
         tensors = [p.requires_grad_() for p in backbone.parameters() if p.is_floating_point()]
         optimiser = torch.optim.Adam(tensors + enable_gradients(correction, self.bank), learning_rate)
-        while len(self.rounds) < min(start + epochs, max(self.kept_round + 1, start) + _JOINT_PATIENCE):
+        for _ in range(epochs):
+            epochs_without_gain = len(self.rounds) - max(self.kept_round + 1, start)
+            if epochs_without_gain >= _JOINT_PATIENCE:
+                break
             try:
                 train_jointly(training, self.units, correction, optimiser)
                 if self.bank.routing == "persistent":
@@ -102,8 +105,8 @@ class Fit:
             held_out = judge.held_out(self.scores[: sum(not each.joint for each in self.rounds)])
 
         (backbone, correction), score = self.kept, self.scores[self.kept_round].whole
-        strengths = judge.strengths(score) * (not held_out.harms)
-        correction.alpha = strengths.to(correction.up)
+        strengths = torch.zeros_like(score.error) if held_out.harms else judge.strengths(score)
+        correction.alpha = strengths.to(correction.up).contiguous()
         training = dataclasses.replace(self.training, backbone=backbone.requires_grad_(False))
         if self.bank.gated:
             correction.weights = _mean_mixture(training, correction)
@@ -193,7 +196,8 @@ def fit_newcomers(
     tested = enough & torch.isin(torch.arange(channels), torch.tensor(new)).to(enough)
     scores = Scores(*(half.only(tested) for half in scores))
     whole, held_out = scores.whole, judge.held_out([scores])
-    strengths = judge.strengths(whole) * (held_out.mse_ratio < 1 and not held_out.harms)
+    helps = held_out.mse_ratio < 1 and not held_out.harms
+    strengths = judge.strengths(whole) if helps else torch.zeros_like(whole.error)
     correction.alpha = strengths.to(correction.up)
     errors = _series_mse(source.channels, whole, whole.error_at(strengths))
     untested = [source.channels[index] for index in new if not enough[index]]
@@ -207,7 +211,8 @@ def _mse(errors: Tensor, score: Score) -> float:
 def _series_mse(channels: Sequence[str], frozen: Score, error: Tensor) -> dict[str, list[float]]:
     """The MSE before and after, of each channel that had a target."""
     pairs = torch.stack([frozen.error, error], 1) / frozen.targets[:, None]
-    return dict(itertools.compress(zip(channels, pairs.tolist(), strict=True), frozen.targets.tolist()))
+    counts = frozen.targets.tolist()
+    return {name: pair for name, pair, count in zip(channels, pairs.tolist(), counts, strict=True) if count}
 
 
 def _mean_mixture(source: Source, correction: Correction) -> Tensor:

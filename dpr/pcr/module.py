@@ -26,7 +26,7 @@ from dpr.pcr.fitting import LEAST_NEW_WINDOWS, Fit, fit_newcomers
 from dpr.pcr.precision import full_precision
 from dpr.pcr.record import FitRecord
 from dpr.pcr.routing import ROUTINGS, Bank, solve_weights
-from dpr.pcr.series import Series, channel_names, index_of_series, positions_of
+from dpr.pcr.series import Series, channel_names, index_of_series, positions_of, series_names
 from dpr.pcr.serving import corrected_output
 from dpr.pcr.taps import tap_for
 from dpr.pcr.validation import Judge
@@ -58,7 +58,7 @@ class PCR(nn.Module):
         channels: the names of the channels that a call expects, in order.
     """
 
-    _series_index: Tensor | None = None  # of the series that `for_series` was given
+    _series: list[str] | None = None  # what `for_series` was given
 
     def __init__(
         self,
@@ -74,7 +74,11 @@ class PCR(nn.Module):
     ) -> None:
         super().__init__()
         if not isinstance(backbone, nn.Module):
-            raise TypeError(f"backbone is a {type(backbone).__name__}, but should be a torch.nn.Module")
+            is_pipeline = isinstance(getattr(backbone, "model", None), nn.Module)
+            advice = ": pass its `.model`" if is_pipeline else ""
+            raise TypeError(
+                f"backbone is a {type(backbone).__name__}, but should be a torch.nn.Module{advice}"
+            )
         if isinstance(backbone, PCR) and stand_in.is_library_model(backbone.get_submodule("backbone")):
             raise TypeError("backbone is already a PCR: pass the original model, which is its `.backbone`")
         check_counts(experts=experts, rank=rank)
@@ -137,7 +141,7 @@ class PCR(nn.Module):
     def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
         reasons: list[str] = []
         output = self._forecast(args, kwargs, reasons)
-        warn_uncorrected(reasons, stacklevel=4)  # past `nn.Module`'s two calls
+        warn_uncorrected(reasons)
         return output
 
     def _forecast(self, args: tuple[Any, ...], kwargs: dict[str, Any], reasons: list[str]) -> Any:
@@ -149,7 +153,8 @@ class PCR(nn.Module):
         if self._record is None:
             return self.backbone(*args, **kwargs)
         reading = self._tap.read(self.backbone, *args, **kwargs)
-        index = self._index_of_rows(series, index, reading.forecast.shape[0], reasons) if named_rows else None
+        if named_rows or index is not None:
+            index = self._index_of_rows(series, index, reading.forecast.shape[0], reasons)
         return corrected_output(self.correction, reading, index, reasons)
 
     def _index_of_rows(self, series: Series | None, index: Any, rows: int, reasons: list[str]) -> Tensor:
@@ -162,7 +167,8 @@ class PCR(nn.Module):
             if not (isinstance(index, Tensor) and index.dtype in (torch.int32, torch.int64)):
                 raise TypeError("series_index should be a tensor of integers: positions in `channels`")
             return index.flatten()
-        if (index := self._series_index) is not None:
+        if self._series is not None:
+            index, _ = positions_of(self._series, self.channels)  # `for_series` has warned of unknown ones
             paths = self._tap.paths(self.backbone)
             return index.repeat_interleave(paths) if rows == paths * len(index) else index
         if len(self.channels) > 1:
@@ -217,7 +223,7 @@ class PCR(nn.Module):
                 fit.continue_jointly(epochs, learning_rate)
             record = fit.finish()
         if untested := fit.untested():
-            warn_uncorrected([f"series {listed(untested)} have no validation targets; give them some"], 2)
+            warn_uncorrected([f"series {listed(untested)} have no validation targets; give them some"])
         (self.backbone, self.correction), self.channels, self._record = fit.kept, source.channels, record
         return self.report
 
@@ -244,8 +250,8 @@ class PCR(nn.Module):
             added = fit_newcomers(source, new, self.correction, self._bank, record)
         if added.untested:
             cure = f"`add_channels` needs {LEAST_NEW_WINDOWS} windows of each, with targets in the last third"
-            warn_uncorrected([f"series {listed(added.untested)} could not be validated; {cure}"], 2)
-        self.correction.append(added.correction)
+            warn_uncorrected([f"series {listed(added.untested)} could not be validated; {cure}"])
+        self.correction = self.correction.joined(added.correction)
         self.backbone, self.channels = wider, tuple(positions)
         series_mse = record.series_mse | added.series_mse
         self._record = dataclasses.replace(record, by_position=by_position, series_mse=series_mse)
@@ -260,7 +266,7 @@ class PCR(nn.Module):
         if record.by_position and names != self.channels:
             raise ValueError(f"{_BY_POSITION}; call it on all of `channels`, and select from the forecast")
         chosen = copy.deepcopy(self)
-        chosen.channels, chosen._series_index = names, None
+        chosen.channels, chosen._series = names, None
         chosen.correction = self.correction.with_channels(positions.tolist())
         chosen.backbone = reorder_channels(chosen.backbone, positions.tolist())
         return chosen
@@ -279,11 +285,13 @@ class PCR(nn.Module):
             raise ValueError(
                 "this PCR was fitted on batches that did not name their series, so it needs none"
             )
-        reasons: list[str] = []
+        # The view shares the correction, so whatever changes `channels` replaces that and does not alter it.
         view = copy.copy(self)
         view._modules = dict(self._modules)
-        view._series_index = index_of_series(series, self.channels, reasons)
-        warn_uncorrected(reasons, stacklevel=2)
+        view._series = series_names(series)
+        reasons: list[str] = []
+        index_of_series(view._series, self.channels, reasons)
+        warn_uncorrected(reasons)
         return view
 
     def save_correction(self, path: str | os.PathLike[str]) -> None:
@@ -339,17 +347,16 @@ class PCR(nn.Module):
         saved = json.loads(bytes(state.tolist()))
         if saved["options"] != self.options:
             raise ValueError(f"the state is of a PCR with {saved['options']}, not {self.options}")
+        self.correction = copy.deepcopy(self.correction)  # its tensors load next, and a view may share it
         self.channels, self._record = tuple(saved["channels"]), FitRecord.from_json(saved["report"])
         self._tap.normalises = saved.get("normalises", self._tap.normalises)
         if self._record:
             self._tap.recent_steps = saved.get("recent_steps", 0)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Pickles of 0.2.0 and earlier hold the report, and the names that `for_series` was given."""
+        """Pickles of 0.2.0 and earlier hold the report."""
         if "report" in state:
             state["_record"] = FitRecord.from_json(state.pop("report"))
-        if "_series" in state:
-            state["_series_index"], _ = positions_of(state.pop("_series"), state["channels"])
         super().__setstate__(state)
 
     def _training(self, batches: Batches, backbone: nn.Module, channels: tuple[str, ...] | None) -> Source:

@@ -8,7 +8,7 @@ import copy
 import functools
 import inspect
 import math
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -29,7 +29,16 @@ def corrected_pipeline(pcr: Any, pipeline: Any) -> Any:
     corrected = copy.copy(pipeline)
     corrected.model = corrected.inner_model = pcr
     corrected.predict_df = functools.partial(_predict_df, corrected)
+    if hasattr(pipeline, "fit"):  # Chronos-2's
+        corrected.fit = _refuse_to_train
     return corrected
+
+
+def _refuse_to_train(*args: Any, **kwargs: Any) -> NoReturn:
+    raise ValueError(
+        "a pipeline's fit trains the model, but a PCR's backbone is frozen: call it on the original "
+        "pipeline, and then fit a PCR on the result"
+    )
 
 
 def _predict_df(corrected: Any, /, df: Any, *args: Any, **kwargs: Any) -> Any:
@@ -47,13 +56,15 @@ def _predict_df(corrected: Any, /, df: Any, *args: Any, **kwargs: Any) -> Any:
     forecast = pipeline.predict_df(df, *args, **kwargs)
     if series_names(forecast[column].drop_duplicates()) != ids:
         raise RuntimeError("this version of Chronos reorders the series: sort df by its id column")
-    warn_uncorrected(reasons, stacklevel=2)
+    warn_uncorrected(reasons)
     return forecast
 
 
 def _index(pcr: Any, ids: list[str], targets: list[str], reasons: list[str]) -> Tensor:
     """[ids, targets]: positions in the PCR's channels. With several targets, a series is named id/target."""
     if not pcr._fitted().by_row:
+        if len(pcr.channels) > 1:
+            raise ValueError("this PCR has several channels, but its fit named no series: `select` one")
         return torch.zeros(len(ids), len(targets), dtype=torch.long)
     names = ids if len(targets) == 1 else [f"{name}/{target}" for name in ids for target in targets]
     return index_of_series(names, pcr.channels, reasons).view(len(ids), len(targets))

@@ -15,7 +15,7 @@ Series = str | int | Iterable[Any]  # one name for all the rows, or a name for e
 def channel_names(channels: Iterable[object]) -> tuple[str, ...]:
     if isinstance(channels, str):
         raise TypeError(f"channels is {channels!r}, but should be a list of names")
-    names = tuple(map(str, channels))
+    names = tuple(series_names(list(channels)))
     if not names:
         raise ValueError("channels is empty")
     if len(set(names)) < len(names):
@@ -48,7 +48,7 @@ def index_of_series(series: Series, channels: Sequence[str], reasons: list[str])
 def check_rows(names: int, rows: int, channels: int) -> None:
     if channels != 1:
         raise ValueError(f"series are for a backbone that forecasts one channel, but this one has {channels}")
-    if names not in (1, rows):
+    if names != 1 and names != rows:  # Dynamo would not find a number `in` a tuple that holds a dynamic size
         raise ValueError(
             f"the batch has {rows} rows, but {names} series are named; name one, or one a row. "
             "`for_series` cannot serve a library call that splits the series into batches, or that makes "

@@ -37,18 +37,20 @@ def corrected_output(
         reasons.append(misfit)
         return reading.with_forecast(forecast)
 
-    channels, allowed = None, []
+    channels = None
+    applies = None  # [B, C], or None for every row
     if index is not None:
         index = index.to(forecast.device)[:, None]
         channels = index.clamp(0, known - 1)
-        allowed.append(channels == index)
+        applies = channels == index
         if _any(index >= known):
             reasons.append(_OUT_OF_RANGE)
     if reading.conditions is not None:
-        ranges, wanted = of_rows(correction.validated, channels), of_rows(correction.alpha, channels) > 0
-        wanted = wanted & allowed[0] if allowed else wanted
-        near, alike = coverage.compare(ranges, reading.conditions)
-        allowed.append(near & alike)
+        wanted = of_rows(correction.alpha, channels) > 0
+        if applies is not None:
+            wanted = wanted & applies
+        near, alike = coverage.compare(of_rows(correction.validated, channels), reading.conditions)
+        applies = wanted & near & alike
         if _any(wanted & ~near):
             reasons.append(coverage.context_advice(correction.validated[correction.alpha > 0]))
         if _any(wanted & ~alike):
@@ -57,8 +59,8 @@ def corrected_output(
     dtype = correction.alpha.dtype
     scale = None if reading.scale is None else reading.scale.to(dtype)
     change = correction(reading.features.to(dtype), scale, channels)
-    for mask in allowed:
-        change = change.where(mask[..., None], 0)
+    if applies is not None:
+        change = change.where(applies[..., None], 0)
     return reading.with_forecast((forecast + change.mT).to(forecast.dtype))
 
 

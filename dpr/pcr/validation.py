@@ -123,13 +123,19 @@ def validate(
 ) -> list[Scores]:
     """Score each correction, whose strengths are 1, and record in it the conditions that it was scored under.
 
+    A step of the horizon that had no target is taken out of each correction, which changes no score.
     This takes one pass over each channel's windows, from the share `start` of them on.
     """
     channels, device = len(source.channels), source.device
     halves = [[_no_score(channels, device) for _ in corrections] for _ in range(2)]
     ranges = coverage.empty_ranges(channels, device)
+    tested_steps = torch.zeros(corrections[0].up.shape[2], dtype=torch.bool, device=device)
 
     def recorded(rows: Rows) -> Rows:
+        if rows.observed is None:
+            tested_steps.fill_(True)
+        else:
+            tested_steps.logical_or_(rows.observed.flatten(0, 1).any(0))
         if rows.conditions is not None:
             present, numbers = rows.counts() > 0, rows.of_rows(torch.arange(channels, device=device))
             coverage.widen(ranges, rows.conditions[present], numbers[present])
@@ -139,6 +145,7 @@ def validate(
         _add(halves[half], (recorded(rows) for _, rows in parts), corrections, basis)
     for correction in corrections:
         correction.validated = ranges
+        correction.up.masked_fill_(~tested_steps, 0)
     scores = list(map(Scores, *halves))
     if not scores[0].whole.error.isfinite().all():
         raise NotFiniteError("the squares of the validation errors overflow; standardise the data")

@@ -1,5 +1,8 @@
 """A row that is unlike those of validation gets the backbone's own forecast, and one warning."""
 
+import copy
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,7 +14,7 @@ from dpr.pcr import UncorrectedWarning
 from dpr.pcr.coverage import CONTEXT_TOLERANCE
 from tests.hosts import zoo
 from tests.hosts.conftest import unreported_warnings  # noqa: F401  (it also puts the hosts on the path)
-from tests.hosts.zoo import L
+from tests.hosts.zoo import H, L
 from tests.pcr.problems import planted
 from tests.pcr.test_pretrained import CHRONOS, build, corrected_mixer, median
 
@@ -61,6 +64,31 @@ def test_each_series_has_its_own_context_lengths():
         rows = corrected_rows(pcr, padded(L, STEPS, L, STEPS), series=["long", "long", "up", "up"])
     assert rows == [True, False, False, True]
     assert corrected_rows(pcr, torch.randn(1, 5 * L), series="long") == [True]  # the model reads only L
+
+
+@pytest.mark.parametrize("padding", [0, H - 2], ids=["short", "missing"])
+def test_steps_without_a_validation_target_are_not_corrected(padding):
+    model, context = build("chronos-Bolt"), torch.randn(96, STEPS)
+    pcr, targets = PCR(model, experts=1), median(model(context)) + 1
+    early = nn.functional.pad(targets[:, :2], (0, padding), value=torch.nan)
+    pcr.fit([(context, targets)], [(context, early)], rounds=1)
+    shift = median(pcr(context)) - median(model(context))
+    assert shift[:, :2].mean() > 0.5
+    assert not shift[:, 2:].any()
+
+
+def test_a_row_can_be_left_out_though_the_fit_named_no_series():
+    model, context = build("chronos-Bolt"), torch.randn(96, STEPS)
+    pcr, batches = PCR(model, experts=1), [(context, median(model(context)) + 1)]
+    pcr.fit(batches, batches, rounds=1)
+    shift = median(pcr(context[:2], series_index=torch.tensor([-1, 0]))) - median(model(context[:2]))
+    assert shift.any(1).tolist() == [False, True]
+    pipeline = pcr.for_pipeline(zoo.library("chronos").ChronosBoltPipeline(model))
+    table = frame(["any", "other"], context[:2])
+    torch.testing.assert_close(forecast(pipeline, table), median(pcr(context[:2]))[:, :4])
+    pcr.add_channels(batches, ["second"])
+    with pytest.raises(ValueError, match="`select` one"):
+        forecast(pipeline, table)
 
 
 def test_a_compiled_model_leaves_the_same_rows_uncorrected():
@@ -137,6 +165,40 @@ def test_a_pipeline_reads_the_ids_in_any_order_and_at_any_batch_size(host, batch
     assert type(plain).REGISTRY[type(plain).__name__] is type(plain)  # from which Chronos loads the next one
 
 
+@pytest.mark.parametrize("host", CHRONOS)
+def test_a_copy_or_a_pickle_of_a_pipeline_gives_the_same_forecast(host):
+    _, _, corrected = pipelines(host)
+    table = frame(["high", "up"], torch.randn(2, STEPS))
+    for again in (copy.copy(corrected), copy.deepcopy(corrected), pickle.loads(pickle.dumps(corrected))):
+        assert torch.equal(forecast(again, table), forecast(corrected, table))
+
+
+def test_the_warning_names_the_users_line():
+    pcr, plain, corrected = pipelines("chronos-Bolt")
+    context = torch.randn(1, L)
+    for call in (
+        lambda: pcr(context, series="up"),
+        lambda: type(plain)(pcr.for_series("up")).predict_quantiles(context, quantile_levels=[0.5]),
+        lambda: forecast(corrected, frame(["up"], context)),
+    ):
+        with pytest.warns(UncorrectedWarning) as caught:
+            call()
+        assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_mistakes_with_a_pipeline_name_their_cure():
+    pcr, plain, corrected = pipelines("chronos-2")
+    context = torch.randn(2, STEPS)
+    with pytest.raises(TypeError, match=r"pass its `\.model`"):
+        PCR(plain)
+    with pytest.raises(TypeError, match="inputs are a ndarray, but should be a tensor"):
+        pcr.fit([(context.numpy(), context)], [(context, context)])
+    with pytest.raises(ValueError, match="call it on the original pipeline"):
+        corrected.fit(list(context), prediction_length=4)
+    with pytest.raises(ValueError, match="predict_df"):
+        corrected.predict(list(context), 4, unrolled_quantiles=[0.5])
+
+
 def test_a_pipeline_leaves_a_frame_with_covariates_uncorrected():
     _, plain, corrected = pipelines("chronos-2")
     table = frame(list(SHIFTS), torch.randn(3, STEPS))
@@ -164,7 +226,5 @@ def test_a_pipeline_corrects_only_the_models_own_horizon():
     pcr, _, corrected = pipelines("chronos-Bolt")
     context = torch.randn(3, STEPS)
     with pytest.warns(UncorrectedWarning, match="past the model's own horizon"):
-        found = forecast(corrected, frame(list(SHIFTS), context), zoo.H + 2, batch_size=2)
-    torch.testing.assert_close(
-        found[:, : zoo.H], median(pcr(context, series=list(SHIFTS))), atol=1e-4, rtol=1e-4
-    )
+        found = forecast(corrected, frame(list(SHIFTS), context), H + 2, batch_size=2)
+    torch.testing.assert_close(found[:, :H], median(pcr(context, series=list(SHIFTS))), atol=1e-4, rtol=1e-4)

@@ -238,6 +238,18 @@ def test_a_trainer_finds_the_backbones_inputs(tmp_path):
     np.testing.assert_allclose(result.predictions[0], pcr(x[:3]).prediction_outputs, atol=1e-5)
 
 
+def test_ttms_pipeline_forecasts_with_the_correction():
+    pcr, x, _ = corrected_mixer(build("tsfm-TinyTimeMixer"))
+    names = [f"column {index}" for index in range(C)]
+    table = pd.DataFrame(x[0].numpy(), columns=names).assign(time=pd.date_range("2024", periods=L, freq="h"))
+    pipeline = zoo.library("tsfm_public").TimeSeriesForecastingPipeline(
+        pcr, timestamp_column="time", id_columns=[], target_columns=names, freq="h", device="cpu"
+    )
+    forecast = pipeline(table).iloc[-1]
+    found = np.stack([forecast[f"{name}_prediction"] for name in names], 1)
+    np.testing.assert_allclose(found, pcr(x[:1]).prediction_outputs[0], atol=1e-4)
+
+
 def test_a_model_that_is_trained_for_a_quantile_is_refused():
     losses = zoo.library("neuralforecast.losses.pytorch")
     for loss in (losses.QuantileLoss(q=0.9), losses.IQLoss(), losses.HuberQLoss(q=0.1)):

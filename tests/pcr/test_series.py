@@ -6,6 +6,7 @@ import torch
 
 from dpr import PCR
 from dpr.pcr import ROUTINGS, UncorrectedWarning
+from tests.hosts import zoo
 from tests.pcr.problems import planted, silent_backbone
 
 NAMES = list("abcdef")
@@ -78,6 +79,49 @@ def test_an_unknown_series_gets_the_backbones_forecast_and_the_rest_are_correcte
         pcr(x, series_index=torch.ones(3, dtype=torch.bool))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_compiled_model_takes_names_and_leaves_an_unknown_series_uncorrected(dynamic):
+    torch.compiler.reset()
+    pcr, x = by_row(), torch.ones(2, 12, 1)
+    compiled = torch.compile(pcr, backend="eager", fullgraph=zoo.TRACES_COPIES, dynamic=dynamic)
+    expected = pcr(x, series_index=torch.tensor([-1, pcr.channels.index("b")]))
+    torch.testing.assert_close(compiled(x, series=["z", "b"]), expected)
+    view = torch.compile(
+        pcr.for_series(["b", "b"]), backend="eager", fullgraph=zoo.TRACES_COPIES, dynamic=dynamic
+    )
+    torch.testing.assert_close(view(x), pcr(x, series="b"))
+
+
+def test_channels_may_be_given_as_a_tensor():
+    batches = as_rows(planted(), names=range(6))
+    pcr = PCR(silent_backbone())
+    pcr.fit(batches, batches, channels=torch.arange(6), rounds=1)
+    assert pcr.select(torch.tensor([4, 2])).channels == ("4", "2")
+
+
+CHANGES = {
+    "load": lambda pcr: pcr.load_state_dict(pcr.select(NAMES[::-1]).state_dict()),
+    "add": lambda pcr: pcr.add_channels(as_rows(planted(channels=1, seed=3), names=["x"]), ["x"]),
+    "fit": lambda pcr: pcr.fit(as_rows(planted()), as_rows(planted(seed=1)), channels=NAMES[::-1], rounds=1),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_view_keeps_its_series_when_its_own_or_the_originals_channels_change(change):
+    pcr, x = by_row(shuffle=False), torch.ones(2, 12, 1)
+    view, changed_view = pcr.for_series(["a", "b"]), pcr.for_series(["a", "b"])
+    expected, report = view(x), pcr.report
+
+    CHANGES[change](changed_view)
+    assert torch.equal(changed_view(x), changed_view(x, series=["a", "b"]))
+    assert torch.equal(pcr(x, series=["a", "b"]), expected)
+    assert pcr.report == report
+
+    CHANGES[change](pcr)
+    assert torch.equal(view(x), expected)
+    assert view.report == report
+
+
 def test_it_exports_with_the_series_as_an_input():
     class Serve(torch.nn.Sequential):
         def forward(self, x, index):
@@ -112,6 +156,7 @@ def test_a_call_that_does_not_name_its_rows_is_refused(series, cause):
     [
         ({"validation": as_rows(planted(), names=list("abcdez"))}, "series 'z', which is not a channel"),
         ({"validation": [batch[:2] for batch in as_rows(planted())]}, "every batch or none"),
+        ({"training": [batch[:2] for batch in as_rows(planted())]}, r"should be \(inputs, targets\), as"),
         ({"training": [(x, y, "a") for x, y in planted()]}, "forecasts one channel, but this one has 6"),
         ({"training": [(x, y, s[:3]) for x, y, s in as_rows(planted())]}, "250 rows, but 3 series"),
     ],
