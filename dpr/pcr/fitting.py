@@ -192,7 +192,8 @@ def fit_newcomers(
         correction.weights = _mean_mixture(source, correction)
 
     (scores,) = validate(source, [correction], start=_SOLVED_SHARE)
-    enough = scores.whole.windows >= _LEAST_HELD_OUT
+    has_every_step = torch.equal(correction.up, fitted.up)  # `validate` takes out a step without a target
+    enough = (scores.whole.windows >= _LEAST_HELD_OUT) & has_every_step
     tested = enough & torch.isin(torch.arange(channels), torch.tensor(new)).to(enough)
     scores = Scores(*(half.only(tested) for half in scores))
     whole, held_out = scores.whole, judge.held_out([scores])

@@ -249,7 +249,10 @@ class PCR(nn.Module):
                 raise ValueError(f"{_BY_POSITION}; give all the known channels in order, then the new ones")
             added = fit_newcomers(source, new, self.correction, self._bank, record)
         if added.untested:
-            cure = f"`add_channels` needs {LEAST_NEW_WINDOWS} windows of each, with targets in the last third"
+            cure = (
+                f"`add_channels` needs {LEAST_NEW_WINDOWS} windows of each, and in the last third of them "
+                "targets as long as the fit's"
+            )
             warn_uncorrected([f"series {listed(added.untested)} could not be validated; {cure}"])
         self.correction = self.correction.joined(added.correction)
         self.backbone, self.channels = wider, tuple(positions)

@@ -190,18 +190,20 @@ def _add(
 def _add_rows(scores: Sequence[Score], rows: Rows, corrections: Sequence[Correction]) -> None:
     def total(values: Tensor) -> Tensor:
         """[B, C, H] -> [channels]"""
-        return rows.by_channel(values.sum(2).double().sum(0))
+        return rows.by_channel(values.sum((0, 2)))
 
+    # In fp64, because the error that a good correction leaves is a small difference of these sums.
+    residual = rows.residual.double()
     windows = rows.by_channel(rows.counts().sum(0))
-    targets = windows * rows.residual.shape[2] if rows.observed is None else total(rows.observed)
-    error = total(rows.residual.square())
+    targets = windows * residual.shape[2] if rows.observed is None else total(rows.observed)
+    error = total(residual.square())
     for score, correction in zip(scores, corrections, strict=True):
         change = rows.masked(correction(rows.features, rows.scale, rows.series))
         score.windows.add_(windows)
         score.targets.add_(targets)
         score.error.add_(error)
-        score.agreement.add_(total(rows.residual * change))
-        score.size.add_(total(change.square()))
+        score.agreement.add_(total(residual * change))
+        score.size.add_(total(change.double().square()))
         if rows.quantiles is not None:
             score.quantile_losses.add_(rows.by_channel(_quantile_losses(rows.quantiles, change)))
 

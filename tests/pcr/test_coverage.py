@@ -77,6 +77,16 @@ def test_steps_without_a_validation_target_are_not_corrected(padding):
     assert not shift[:, 2:].any()
 
 
+def test_a_new_series_whose_targets_are_shorter_than_the_fits_is_not_corrected():
+    model, context = build("chronos-Bolt"), torch.randn(96, STEPS)
+    pcr, targets = PCR(model, experts=1), median(model(context)) + 1
+    pcr.fit([(context, targets, "old")], [(context, targets, "old")], rounds=1)
+    pcr.add_channels([(context, targets, "whole")], ["whole"])
+    with pytest.warns(UncorrectedWarning, match="targets as long as the fit's"):
+        pcr.add_channels([(context, targets[:, :2], "short")], ["short"])
+    assert (pcr.strengths > 0).tolist() == [True, True, False]
+
+
 def test_a_row_can_be_left_out_though_the_fit_named_no_series():
     model, context = build("chronos-Bolt"), torch.randn(96, STEPS)
     pcr, batches = PCR(model, experts=1), [(context, median(model(context)) + 1)]
