@@ -39,9 +39,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-plots", action="store_true", help="leave no pictures in RUN")
 
     add = parser.add_argument_group("the model").add_argument
-    models = "auto (default) mixes dprnet, ridge, ets, theta, seasonal_naive, weekly_naive, seasonal_median "
-    models += "and recent_median; "
-    models += "or name one of those, or pretrained, dlinear, patchtst or itransformer"
+    models = (
+        "auto (default) mixes dprnet, ridge, ets, theta, seasonal_naive, weekly_naive, seasonal_median and "
+        "recent_median; or name one of those, or pretrained, dlinear, patchtst or itransformer"
+    )
     add("--model", metavar="NAME", default="auto", help=models)
     add("--pretrained", metavar="NAME", help="add a Chronos model, such as amazon/chronos-2, or its folder")
     add("--pretrained-windows", metavar="N", type=int, help="the most windows of each part to run it on")

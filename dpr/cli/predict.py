@@ -17,12 +17,7 @@ from dpr.common.messages import listed
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("run", metavar="RUN", type=Path, help="the run's folder")
-    add(
-        "file",
-        metavar="FILE",
-        type=Path,
-        help="the series to forecast, read as `dpr fit` read its own",
-    )
+    add("file", metavar="FILE", type=Path, help="the series to forecast, read as `dpr fit` read its own")
     add("--level", help="add an interval that should hold P%% of the values; several as 80,95", **LEVELS)
     add("--out", metavar="CSV", type=Path, help="write it to this file instead; gzipped if it ends in .gz")
     add("--plot", metavar="PNG", type=Path, help="also draw it; SVG and PDF work too")

@@ -48,6 +48,15 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Data = pd.DataFrame | pd.Series | ArrowTable | str | Path | Table
+_PLAIN_SETTINGS = (
+    "horizon",
+    "model_options",
+    "adapter",
+    "protocol",
+    "seed",
+    "pretrained",
+    "pretrained_windows",
+)
 
 
 class Forecaster:
@@ -98,13 +107,14 @@ class Forecaster:
         check_size(horizon=horizon, lookback=lookback or 1)
         check_counts(0, seed=seed)
         check_choice((None, *PROTOCOLS), protocol=protocol)
-        if backend != "auto":  # asking which back ends exist loads them all
-            check_choice(("auto", *backends()), backend=backend)
+        _check_backend(backend)
         self.horizon, self.seed = int(horizon), int(seed)
         if isinstance(model, str):
             check_choice(dict.fromkeys(("auto", *MEMBERS, PRETRAINED, *MODELS)), model=model)
             model = "dprnet" if model == "auto" and protocol else model
         members = _members_of(model, pretrained)
+        if pretrained_windows is not None and pretrained is None:
+            raise ValueError(f"{argument('pretrained_windows')} needs {argument('pretrained')}")
         self.pretrained = None if pretrained is None else str(pretrained)
         self.pretrained_windows = pretrained_windows
         network = model if members == (LONE_NETWORK,) else "dprnet"
@@ -119,7 +129,8 @@ class Forecaster:
         self._blueprint = Blueprint(
             network, self.model_options, self.adapter, wide_patches="dprnet" in members
         )
-        self._task = Task(self.horizon, lookback and int(lookback), members, protocol, None, self.device)
+        lookback = None if lookback is None else int(lookback)
+        self._task = Task(self.horizon, lookback, members, protocol, name=None, device=self.device)
         self._state: Fitted | None = None  # replaced whole, so a fit that fails leaves the last one usable
 
     @property
@@ -180,7 +191,8 @@ class Forecaster:
         dataset = prepare(table, replace(self._task, name=name))
         names = dataset.channels.names
         with torch.inference_mode(False), seeded(self.seed, self.device), contextlib.ExitStack() as stack:
-            loaded = self.pretrained and load_pipeline(self.pretrained, self.device)  # before any training
+            # A model that cannot be loaded is refused before any training.
+            loaded = load_pipeline(self.pretrained, self.device) if self.pretrained else None
             file = None if checkpoint is None else Path(checkpoint)
             network, history = self._train(dataset, progress, file, resume)
             members = fit_members(dataset, network, self.recipe, history.best_epoch)
@@ -307,9 +319,8 @@ class Forecaster:
     def stored(self) -> tuple[dict[str, Any], dict[str, Tensor], dict[str, bytes]]:
         """What `save` writes: the run's record, its tensors, and its reports by their file names."""
         record, tensors = self._fitted.stored()
-        names = ["horizon", "lookback", "model_options", "adapter", "protocol", "seed"]
-        names += ["pretrained", "pretrained_windows"]
-        settings = {name: getattr(self, name) for name in names} | asdict(self.recipe)
+        settings = {name: getattr(self, name) for name in _PLAIN_SETTINGS} | asdict(self.recipe)
+        settings["lookback"] = self._task.lookback  # as it was asked for, so the next fit may choose again
         settings["model"] = self.model if isinstance(self.model, str) else None
         errors = self.series_errors.rename(as_cell).to_csv(lineterminator="\n")
         reports = {"metrics.json": run_format.as_json(record["metrics"]), "series.csv": errors.encode()}
@@ -331,7 +342,8 @@ class Forecaster:
         again, as a folder or for a download, and its weights have to be the same.
         """
         record, tensors = run_format.read(folder)
-        device = cls(1, device=device, backend=backend).device  # a mistake in these is not damage to the run
+        device = choose_device(device)
+        _check_backend(backend)  # here, or a mistake in it would be reported as damage to the run
         name, own_module = record["metrics"]["model"], record["settings"]["model"] is None
         if model is not None and not own_module:
             raise ValueError(f"the run in {folder} holds the built-in model {name}; leave `model` out")
@@ -354,7 +366,7 @@ class Forecaster:
                 record, tensors = older_runs.upgraded(record, tensors)
             settings = record["settings"] | ({"model": model} if own_module else {})
             self = cls(**settings, device=device, backend=backend)
-            task = replace(self._task, name=record["name"])
+            task = replace(self._task, lookback=record["lookback"], name=record["name"])
             with seeded(self.seed, self.device):
                 build = partial(self._build, record["lookback"], len(record["columns"]))
                 self._state = Fitted.restored(task, build, member, record, tensors)
@@ -363,8 +375,6 @@ class Forecaster:
                 raise ValueError(f"model does not fit the weights in {folder}: {error}") from error
             why = f"run.json does not describe its weights ({error!r:.200})"
             raise run_format.damage_error(folder, why) from error
-        if not task.lone_network and task.lookback == 1:  # a short table's, which must not bind the next fit
-            self._task = replace(self._task, lookback=None)
         return self
 
     @property
@@ -398,6 +408,11 @@ class Forecaster:
         return other
 
 
+def _check_backend(backend: str) -> None:
+    if backend != "auto":  # asking which back ends exist loads them all
+        check_choice(("auto", *backends()), backend=backend)
+
+
 def _members_of(model: str | nn.Module, pretrained: str | Path | None) -> tuple[str, ...]:
     if pretrained is None:
         if model == PRETRAINED:
@@ -405,6 +420,8 @@ def _members_of(model: str | nn.Module, pretrained: str | Path | None) -> tuple[
         if not isinstance(model, str) or model in MODELS:
             return (LONE_NETWORK,)
         return MEMBERS if model == "auto" else (model,)
+    if pretrained == "":
+        raise ValueError(f"{argument('pretrained')} is empty, but should be a model's name or folder")
     if model not in ("auto", PRETRAINED):
         raise ValueError(
             f"{argument('pretrained')} joins the default mixture, which a protocol or another model "

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -78,17 +79,20 @@ def calibrate(mixture: Mixture, samples: Sequence[Sample], data: Dataset) -> Cal
     ]
 
     names = list(mixture.members)
-    if "seasonal_naive" in names[1:] and len(seen) >= 3 * (data.season or 0) and not find_season(seen):
-        names.remove("seasonal_naive")  # there is clearly no season to repeat
-    weights = torch.zeros_like(mixture.weights)
-    weights[:, [name in names for name in mixture.members]] = solve_weights(
-        batches, names, forecasts, origins
-    )
+    # Only a table that was long enough for the ridge regression can show that it has no season to repeat.
+    if {"ridge", "seasonal_naive"} <= set(names) and _lacks_season(seen, data.season):
+        names.remove("seasonal_naive")
+    weights, weighted = torch.zeros_like(mixture.weights), [name in names for name in mixture.members]
+    weights[:, weighted] = solve_weights(batches, names, forecasts, origins)
 
     mixture = replace(mixture, weights=weights)
     mixed = ((mixture.mix(batch), batch.targets) for batch in batches)
     ratios = torch.cat([relative_errors(each.point, each.spread, targets) for each, targets in mixed])
     return Calibration(weights, Intervals.fit(ratios, forecasts * math.sqrt(horizon)))
+
+
+def _lacks_season(values: np.ndarray, season: int | None) -> bool:
+    return len(values) >= 3 * (season or 0) and not find_season(values)
 
 
 def solve_weights(batches: list[Batch], names: list[str], forecasts: float, origins: float) -> Tensor:
@@ -99,7 +103,8 @@ def solve_weights(batches: list[Batch], names: list[str], forecasts: float, orig
     grams, known = _grams(batches, names)
     prior = grams.new_tensor([_PRIOR_WEIGHTS.get(name, 1.0) for name in names])
     gram = grams.sum(0)
-    ridge = _POOL_PRIOR / forecasts * float(gram.diag().mean()) or 1.0
+    mean_square = float(gram.diag().mean())
+    ridge = _POOL_PRIOR / forecasts * mean_square if mean_square else 1.0
     gram += torch.diag(ridge * prior.mean() / prior)  # alone, this gives weights in proportion to the prior
     pooled = sparse_ridge_solve(gram, torch.zeros_like(prior), len(names))
     if len(grams) == 1:
@@ -132,6 +137,5 @@ def _grams(batches: list[Batch], names: list[str]) -> tuple[Tensor, Tensor]:
         grams += torch.einsum("mbhc,nbhc->cmn", errors, errors * shares[:, None, None])
         sizes += errors.abs_().sum((0, 1, 2)) / members
     scales = (counts / sizes).where(sizes > 0, 0)
-    return grams * scales[:, None, None] ** 2, counts / sum(
-        batch.targets[..., 0].numel() for batch in batches
-    )
+    targets_per_series = sum(batch.targets[..., 0].numel() for batch in batches)
+    return grams * scales[:, None, None] ** 2, counts / targets_per_series

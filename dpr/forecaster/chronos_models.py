@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import safetensors
 import torch
 from torch import nn
 
@@ -56,8 +57,13 @@ def load_pipeline(
         kind = pipelines[json.loads((folder / "config.json").read_bytes())["architectures"][0]]
     except (FileNotFoundError, ValueError, LookupError, TypeError):
         raise ValueError(f"{name} holds no Chronos-Bolt or Chronos-2 model") from None
-    # By default transformers would fetch and run kernels from Hugging Face.
-    pipeline = kind.from_pretrained(folder, use_kernels=False, use_safetensors=True, local_files_only=True)
+    try:
+        # By default transformers would fetch and run kernels from Hugging Face.
+        pipeline = kind.from_pretrained(
+            folder, use_kernels=False, use_safetensors=True, local_files_only=True
+        )
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"the pretrained model's weights in {folder} are damaged: {error}") from error
     origin = Origin(name, revision, _checksum(pipeline.model.float()))
     pipeline.model.to(device)
     return pipeline, origin

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dpr.common.messages import argument, listed
+from dpr.common.messages import argument, counted, listed
 from dpr.forecaster.baseline_models import find_season
 from dpr.forecaster.local_clock import shared_clock
 from dpr.tables.splits import Split, can_split, covering, default_lookback, split_rows, validating_on_values
@@ -18,6 +18,7 @@ from dpr.training.windows import Scaler, Windows, varies
 
 LONE_NETWORK = "network"  # the only member of a run of a named network, or of a user's module
 _ENOUGH = 20  # values to take a channel's scale from
+_FEWEST_ROWS = 4  # one to look back on, and one to forecast in each part
 
 # Each bounds the memory of one thing: the longest window, the model's head, and a forecast.
 _LIMITS = {
@@ -122,9 +123,11 @@ def prepare(table: Table, task: Task, channels: Channels | None = None) -> Datas
     """Cut `table` up. No choice depends on its test rows. `channels` are a fitted run's, to be kept."""
     rows, keep_all = len(table.values), not task.lone_network
     check_size(channels=len(table.names), horizon=task.horizon)
-    sizes, can_do_without_learning = task, keep_all and task.members != ("ridge",)
-    if short := can_do_without_learning and _adapts(task) and not can_split(rows, task.horizon):
-        sizes = replace(task, lookback=1, horizon=max(1, min(task.horizon, rows // 4)))
+    can_do_without_learning = keep_all and task.members != ("ridge",)
+    short = can_do_without_learning and _adapts(task) and not can_split(rows, task.horizon)
+    if short and rows < _FEWEST_ROWS:
+        raise ValueError(f"the data has {counted(rows, 'row')}, but a fit needs at least {_FEWEST_ROWS}")
+    sizes = replace(task, lookback=1, horizon=min(task.horizon, rows // _FEWEST_ROWS)) if short else task
 
     seen = table.values[: _cut(table, sizes, None)[1].validation.stop]
     season = table.season if table.season and (keep_all or table.season <= len(seen)) else find_season(seen)
@@ -237,14 +240,15 @@ def _describe(data: Dataset) -> dict[str, Any]:
     def named(chosen: np.ndarray) -> list[str]:
         return list(compress(channels.names, chosen))
 
-    remarks = {
-        f"Left out, with fewer than {_enough(split)} values before the test rows": data.left_out,
-        "Constant before the test rows, so forecast as the last value": named(channels.constant),
-        "Constant or nearly empty in the training rows, so scaled by the validation rows too": named(
-            ~_trainable(values, split) & ~channels.constant
-        ),
-    }
-    remarks = (remarks if data.task.lone_network else {}) | {
+    remarks = {}
+    if data.task.lone_network:
+        sparse = named(~_trainable(values, split) & ~channels.constant)
+        remarks = {
+            f"Left out, with fewer than {_enough(split)} values before the test rows": data.left_out,
+            "Constant before the test rows, so forecast as the last value": named(channels.constant),
+            "Constant or nearly empty in the training rows, so scaled by the validation rows too": sparse,
+        }
+    remarks |= {
         "Late to start, and scored only from then on": named(late),
         "Without a value to score in the test rows": named(missing[split.test][lookback:].all(0)),
     }

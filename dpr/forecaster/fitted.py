@@ -69,10 +69,14 @@ class Fitted:
 
     @property
     def network(self) -> nn.Module:
-        if (network := self.mixture.network) is None:
-            why = ", since its table was too short to train one" if "dprnet" in self.task.members else ""
-            raise ValueError(f"this run of {self.report['model']} has no network{why}")
-        return network
+        if (network := self.mixture.network) is not None:
+            return network
+        message = f"this run of the model {self.report['model']!r} has no network"
+        if "dprnet" in self.task.members:
+            message += ", since its table was too short to train one"
+        elif self.mixture.pretrained:
+            message += "; the fit itself applies PCR to a pretrained model, where that helps"
+        raise ValueError(message)
 
     @property
     def pcr(self) -> PCR:

@@ -37,8 +37,11 @@ Levels = float | Sequence[float] | None
 
 def checked_levels(levels: Any) -> list[float]:
     """None, a level or a list of them, as a list."""
-    name, several = argument("level"), isinstance(levels, list | tuple | np.ndarray)
-    levels = [] if levels is None else list(levels) if several else [levels]
+    if levels is None:
+        return []
+    if not isinstance(levels, list | tuple | np.ndarray):
+        levels = [levels]
+    name = argument("level")
     for level in levels:
         if isinstance(level, bool) or not isinstance(level, Real):
             raise TypeError(f"{name} is {level!r}, but should be a number")
@@ -64,15 +67,11 @@ class Intervals(NamedTuple):
     def fit(cls, ratios: Tensor, samples: float) -> Self:
         """From `relative_errors` [B, H, C] that are worth so many independent `samples`."""
         ratios = ratios.where(ratios.isfinite(), torch.nan).cpu()
-        groups, count, bounded = (
-            step_groups(ratios.shape[1]),
-            torch.tensor(samples),
-            ratios.clamp(*_RATIO_RANGE),
-        )
+        groups, count = step_groups(ratios.shape[1]), torch.tensor(samples)
+        bounded = ratios.clamp(*_RATIO_RANGE)
         size = bounded.nanmean().nan_to_num(_USUAL_RATIO).log()
-        growth = (
-            torch.stack([bounded[:, groups == group].nanmean() for group in groups.unique()]).log() - size
-        )
+        by_group = torch.stack([bounded[:, groups == group].nanmean() for group in groups.unique()])
+        growth = by_group.log() - size
         reach = _REACH / math.sqrt(samples)
         usual = torch.tensor(_USUAL_RATIO).log().clamp(size - reach, size + reach)
         size = _borrow(size, usual, count, _RATIO_PRIOR)

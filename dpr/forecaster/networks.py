@@ -46,9 +46,10 @@ class Blueprint:
         self, lookback: int, horizon: int, channels: int, device: torch.device, backend: str
     ) -> nn.Module:
         if isinstance(self.model, str):
-            stride = 8 * math.ceil(lookback / 96)
-            widen = self.wide_patches and not {"patch_length", "stride"} & set(self.options)
-            patches = {"patch_length": 2 * stride, "stride": stride} if widen else {}
+            patches = {}
+            if self.wide_patches and "patch_length" not in self.options and "stride" not in self.options:
+                stride = 8 * math.ceil(lookback / 96)
+                patches = {"patch_length": 2 * stride, "stride": stride}
             network = MODELS[self.model](lookback, horizon, channels, **self.options, **patches)
         else:
             network = copy_module(self.model)

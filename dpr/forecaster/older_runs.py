@@ -29,7 +29,9 @@ def upgraded(record: dict[str, Any], tensors: dict[str, Tensor]) -> tuple[dict[s
     weights = [member["weight"] for member in metrics["members"].values()]
     tensors["weights"] = torch.tensor([weights] * (series + 1), dtype=torch.float64)
     tensors.setdefault("series_errors", torch.full((series, 3), torch.nan))
+    was_short = LONE_NETWORK not in metrics["members"] and settings["lookback"] == 1
     return record | {
+        "settings": settings | {"lookback": None} if was_short else settings,  # lest it bind the next fit
         "lookback": settings["lookback"],
         "scored_horizon": metrics.get("scored_horizon", horizon),
         "season": facts["season"],

@@ -4,8 +4,10 @@ import copy
 import itertools
 import math
 import time
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +22,7 @@ from dpr.forecaster.mixture import Mixture, corrects
 from dpr.forecaster.networks import shapes_checked
 from dpr.forecaster.scores import mean_errors
 from dpr.forecaster.seen_rows import Seen, check_unseen
-from dpr.pcr import PCR
+from dpr.pcr import PCR, UncorrectedWarning
 from dpr.pcr.batches import Batches
 from dpr.training.windows import Scaler, Windows
 
@@ -43,7 +45,10 @@ def fit(run: Fitted, data: Dataset, batch_size: int, options: Mapping[str, Any])
     fitting = {name: value for name, value in options.items() if name in _FIT_OPTIONS}
     pcr = PCR(frozen, **{name: value for name, value in options.items() if name not in fitting})
     training = _shuffled_batches(data.training, batch_size, options["seed"])
-    pcr.fit(training, lambda: data.validation.batches(batch_size), channels=data.channels.names, **fitting)
+    validation = partial(data.validation.batches, batch_size)
+    # A constant or young series is left out of validation on purpose, so PCR's advice does not apply.
+    with warnings.catch_warnings(action="ignore", category=UncorrectedWarning):
+        pcr.fit(training, validation, channels=data.channels.names, **fitting)
     return _assess(run, pcr, frozen, data, batch_size, started)
 
 

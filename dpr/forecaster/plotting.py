@@ -23,8 +23,11 @@ _ROUTING_SERIES, _ROUTING_WINDOWS = 2**15, 24  # every window costs a forecast o
 
 
 def forecast(run: Fitted, table: Table, levels: Levels, show: Sequence[str] | None) -> Figure:
-    shown = table.names[:_PANELS] if show is None else [show] if isinstance(show, str) else map(str, show)
-    places = {name: _place(table, name) for name in shown}
+    if show is None:
+        show = table.names[:_PANELS]
+    elif isinstance(show, str):
+        show = [show]
+    places = {name: _place(table, name) for name in map(str, show)}
     level = max(checked_levels(levels), default=None)
     arrays, rows_early = prediction.forecast(run, table, checked_levels(level))
     times = {name: table.future(name, len(arrays[0]), rows_early[place]) for name, place in places.items()}

@@ -62,10 +62,9 @@ def _panel_at_last_row(run: Fitted, table: Table) -> tuple[Panel, _Remarks]:
     values, lookback = table.values, run.lookback
     if len(values) < lookback:
         raise ValueError(f"the data has {len(values):,} rows, but a forecast needs the last {lookback:,}")
-    first = max(
-        0, len(values) - _recent_rows(run, table)
-    )  # a gap there is filled from the last value before it
-    recent = values[first - np.isnan(values[first::-1]).argmin(0).max() :]
+    first = max(0, len(values) - _recent_rows(run, table))
+    longest_gap = np.isnan(values[first::-1]).argmin(0).max()  # it is filled from the value before it
+    recent = values[first - longest_gap :]
     missing, shifted = np.isnan(recent), level_shifted(values, lookback, run.season)
     empty, stale, gappy = missing.all(0), missing[-lookback:].all(0), missing[-lookback:].any(0)
     remarks = {
@@ -115,11 +114,7 @@ def _warn(run: Fitted, table: Table, remarks: _Remarks, rows_early: np.ndarray, 
         if chosen.any()
     ]
     if (ended := _end_early(table, rows_early)).any():
-        messages.append(
-            f"columns that end before the table does, so that their forecast starts in the past: "
-            f"{listed(list(compress(table.names, ended)))}. Each is forecast from its own values alone, so a "
-            f"plan in the later rows of {listed(list(compress(table.names, ~ended)))} would be ignored"
-        )
+        messages.append(_ended_warning(table, ended))
     if max(levels, default=0) > (highest := run.refitted()[1].highest_level):
         messages.append(summary.too_few_errors(highest))
     for message in messages:
@@ -134,6 +129,27 @@ def _end_early(table: Table, rows_early: np.ndarray) -> np.ndarray:
         [table.series(name).index[-1 - n] for name, n in zip(table.names, rows_early, strict=True)]
     )
     return ends < ends.max()
+
+
+def _ended_warning(table: Table, ended: np.ndarray) -> str:
+    """Another column of the same id that goes on for longer may be a plan, such as of promotions."""
+    names = list(compress(table.names, ended))
+    message = f"columns that end before the table does, so their forecast starts in the past: {listed(names)}"
+    ended_ids = {_id_of(name, table) for name in names}
+    longer = compress(table.names, ~ended & ~np.isnan(table.values).all(0))
+    if plans := [name for name in longer if _id_of(name, table) in ended_ids]:
+        message += (
+            ". Each is forecast from its own values alone, "
+            f"so a plan in the later rows of {listed(plans)} would be ignored"
+        )
+    return message
+
+
+def _id_of(name: str, table: Table) -> str | None:
+    """A long table's channel is named by its id, or else "id/column". A wide table has no ids."""
+    if not (table.options.id and table.options.columns):
+        return None
+    return min((name.removesuffix(f"/{column}") for column in table.options.columns), key=len)
 
 
 def _stops_at_zero(values: np.ndarray, forecast: np.ndarray) -> np.ndarray:

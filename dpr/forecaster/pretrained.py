@@ -59,22 +59,25 @@ class Pretrained:
         return self.pipeline_class(self.pcr.backbone).model_context_length
 
     @property
-    def context_limits(self) -> dict[str, int]:
-        """For each series that is corrected, the longest context at which its correction was validated."""
+    def validated_contexts(self) -> dict[str, range]:
+        """For each series that is corrected, the lengths of context at which its correction holds."""
         if not (self.corrected and self.pcr.channels):
             return {}
         series = self.pcr.report["series"].items()
-        return {name: int(each["context"][1] * CONTEXT_TOLERANCE) for name, each in series if each["alpha"]}
+        return {name: _lengths_near(*facts["context"]) for name, facts in series if facts["alpha"]}
 
     def __call__(self, context: Context) -> Forecast:
         panel, horizon = context.panel, context.windows.horizon
         known = set(compress(panel.names, panel.places >= 0))
-        # However the history grows, a corrected series is sent no more of it than validation supports.
-        limits = {name: limit for name, limit in self.context_limits.items() if name in known}
-        rows = _rows(context.windows, context.origins, panel.names, self.context_length, limits)
+        validated = {name: lengths for name, lengths in self.validated_contexts.items() if name in known}
+        # A history that is longer than validation supports is cut, and a shorter one is not corrected.
+        limits = {name: lengths[-1] for name, lengths in validated.items()}
+        rows_by_correction: dict[bool, list[_Row]] = {False: [], True: []}
+        for row in _rows(context.windows, context.origins, panel.names, self.context_length, limits):
+            rows_by_correction[len(row.past) in validated.get(row.name, ())].append(row)
         deciles = torch.full((len(context.origins), len(panel.names), horizon, len(DECILES)), torch.nan)
-        for is_corrected in (False, True):
-            for batch in _batched([row for row in rows if (row.name in limits) == is_corrected]):
+        for is_corrected, rows in rows_by_correction.items():
+            for batch in _batched(rows):
                 names, pasts = [row.name for row in batch], [row.past for row in batch]
                 model = self.pcr.for_series(names) if is_corrected else self.pcr.backbone
                 forecasts, _ = self.pipeline_class(model).predict_quantiles(pasts, horizon, DECILES)
@@ -86,7 +89,7 @@ class Pretrained:
 
     def rivals(self) -> dict[str, Member]:
         """The model without its correction, if that is another forecaster."""
-        return {WITHOUT_PCR: replace(self, corrected=False)} if self.context_limits else {}
+        return {WITHOUT_PCR: replace(self, corrected=False)} if self.validated_contexts else {}
 
     def correction(self) -> dict[str, Tensor]:
         """All of the PCR's state but the model's weights."""
@@ -99,7 +102,7 @@ class Pretrained:
         return self
 
     def report(self) -> dict[str, Any]:
-        corrected = list(self.context_limits) if self.pcr.channels else None
+        corrected = list(self.validated_contexts) if self.pcr.channels else None
         return {"name": self.origin.name, "windows": self.most_windows, "corrected_series": corrected}
 
 
@@ -116,7 +119,9 @@ def fitting(
     with_pcr = in_one_step and not data.short and min(trained, validated) >= _FEWEST_FOR_PCR
     member = Pretrained.of(pipeline, origin, scored)
 
-    passes = (validated + tested) * (1 + with_pcr) + trained * with_pcr
+    passes = validated + tested
+    if with_pcr:  # it is fitted on the first two parts, and the test rows are also scored without it
+        passes += trained + validated + tested
     bar = progress_bar(PRETRAINED, passes * len(data.channels.names), progress)
 
     def count(_: object, __: object, output: Any) -> None:
@@ -127,6 +132,10 @@ def fitting(
             _fit_pcr(member, data, trained, seed)
         yield member
         bar.total = bar.n  # constant series, and a correction that changes nothing, take fewer
+
+
+def _lengths_near(shortest: int, longest: int) -> range:
+    return range(math.ceil(shortest / CONTEXT_TOLERANCE), int(longest * CONTEXT_TOLERANCE) + 1)
 
 
 def _affordable_windows(pipeline: Any, data: Dataset) -> int:

@@ -55,7 +55,8 @@ class Smoothers:
         skipped = max(0, until - fit_rows(season))
         values, self._season = values[skipped:], season
         first = np.isnan(values).argmin(0)
-        self._first, values = skipped + first, shifted_rows(values, first)  # all start in row 0
+        self._first = skipped + first
+        values = shifted_rows(values, first)  # all start in row 0
         rows = np.arange(len(values))
         seen = (rows[:, None] < until - self._first) & ~np.isnan(values)
         adjusted, self._offsets, self._factors = deseasonalise(values, season, seen)
@@ -128,7 +129,7 @@ def shifted_rows(values: np.ndarray, by: np.ndarray, length: int = 0) -> np.ndar
     """Move each channel of [rows, C] up `by` rows, or down if that is negative, and fill with NaN."""
     rows = np.arange(length or len(values))[:, None] + by
     inside = (rows >= 0) & (rows < len(values))
-    return np.where(inside, np.take_along_axis(values, rows * inside, 0), np.nan)
+    return np.where(inside, np.take_along_axis(values, rows.clip(0, len(values) - 1), 0), np.nan)
 
 
 def smooth(values: np.ndarray, season: int, *parameters: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:

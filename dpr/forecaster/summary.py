@@ -13,15 +13,14 @@ _LABELS = {
     "seasonal_median": "seasonal median",
     "recent_median": "recent median",
     "ridge": "ridge regression",
+    WITHOUT_PCR: "pretrained, without PCR",
 }
-_LABELS[WITHOUT_PCR] = "pretrained, without PCR"
 
 
 def what_was_read(facts: Mapping[str, Any], names: Sequence[str]) -> list[str]:
     step = f"step {facts['step']}" if facts["step"] else "one step a row"
-    first = (
-        f"Read {counted(facts['rows'], 'row')} ({step}) and {counted(len(names), 'channel')}: {listed(names)}"
-    )
+    rows, channels = counted(facts["rows"], "row"), counted(len(names), "channel")
+    first = f"Read {rows} ({step}) and {channels}: {listed(names)}"
     return [printable(line) for line in (first, *facts["notes"])]
 
 
@@ -102,13 +101,10 @@ def _errors(metrics: Mapping[str, Any]) -> list[str]:
     rows += [
         (_label(name, metrics), _scores(each)) for name, each in rivals.items() if name != metrics["model"]
     ]
-    values = f" and {counted(metrics['test_values'], 'value')}" if "test_values" in metrics else ""
-    if "pretrained" in metrics:  # its windows are a sample, which need not cover every value
-        values = ""
-    return [
-        f"Test error over {counted(metrics['test']['windows'], 'window')}{values}, in standardised units:",
-        *_aligned(rows),
-    ]
+    scored = counted(metrics["test"]["windows"], "window")
+    if "test_values" in metrics and "pretrained" not in metrics:  # its sample need not cover every value
+        scored += f" and {counted(metrics['test_values'], 'value')}"
+    return [f"Test error over {scored}, in standardised units:", *_aligned(rows)]
 
 
 def _label(name: str, metrics: Mapping[str, Any]) -> str:

@@ -145,10 +145,26 @@ def test_a_series_that_has_ended_is_named_and_is_not_called_late(waves):
     long = waves.melt("date", var_name="id")[:-300]
     forecaster = Forecaster(3, model="ets").fit(long, progress=False)
     assert "Late to start" not in forecaster.summary()
-    with pytest.warns(UserWarning, match="forecast starts in the past: 'price'"):
+    with pytest.warns(UserWarning, match="forecast starts in the past: 'price'$"):
         forecaster.predict(long)
 
 
 def test_a_plan_in_future_rows_is_named_as_ignored(smoothing, waves):
     with pytest.warns(UserWarning, match="a plan in the later rows of 'price' would be ignored"):
         smoothing.predict(waves.assign(load=waves["load"][:-3]))
+
+
+@pytest.mark.parametrize(
+    ("columns", "ending"),
+    [
+        (["load"], "in the past: 'north'$"),
+        (["load", "EUR/kWh"], "in the past: 'north/load'.* later rows of 'north/EUR/kWh' would be ignored$"),
+    ],
+    ids=["one column", "two columns"],
+)
+def test_another_id_is_no_plan(waves, columns, ending):
+    north = waves.assign(id="north", load=waves["load"][:-3])
+    long = pd.concat([north, waves.assign(id="south")]).rename(columns={"price": "EUR/kWh"})
+    long = long[["date", "id", *columns]]
+    with pytest.warns(UserWarning, match=ending):
+        Forecaster(3, model="ets").fit(long, progress=False).predict(long)

@@ -118,6 +118,17 @@ def test_a_short_table_is_forecast(rows, horizon):
     assert forecaster.evaluate(frame) == forecaster.metrics["test"]
 
 
+def test_a_table_of_three_rows_is_refused_whatever_the_horizon(days):
+    with pytest.raises(ValueError, match="has 3 rows, but a fit needs at least 4"):
+        auto(days[:3])
+
+
+def test_pcr_asks_for_no_validation_rows_of_a_constant_series(days):
+    frame = days.assign(flat=5.0)
+    corrected = auto(frame).fit_pcr(frame, experts=2, rank=2, rounds=1)  # a warning would be an error
+    assert (corrected.predict(frame)["flat"] == 5).all()
+
+
 def test_a_young_series_is_forecast(days):
     frame = days.assign(young=days["a"].iloc[-40:] * 1000, newborn=days["b"].iloc[-8:] / 1000)
     forecast = auto(frame).predict(frame, level=80)
@@ -209,8 +220,10 @@ def test_a_gap_over_all_the_validation_rows_is_no_reason_to_refuse(days):
     np.testing.assert_allclose(forecaster.predict(frame)["a"], weekly_cycle(306)[-6:], rtol=0.08)
 
 
-def test_a_loaded_run_of_a_short_table_can_be_fitted_on_a_longer_one(mixed, days, tmp_path):
-    auto(days[:12]).save(tmp_path)
+@pytest.mark.parametrize("rows", [12, 60])
+def test_a_loaded_run_of_a_short_table_can_be_fitted_on_a_longer_one(mixed, days, rows, tmp_path):
+    auto(days[:rows]).save(tmp_path)
+    assert Forecaster.load(tmp_path).lookback < mixed.lookback
     assert Forecaster.load(tmp_path).fit(days, progress=False).lookback == mixed.lookback
 
 

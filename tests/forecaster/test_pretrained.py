@@ -94,6 +94,19 @@ def test_a_history_that_has_grown_is_cut_to_what_validation_supports(corrected, 
     assert abs(forecast["a"] - truth).mean() < abs(plain - truth).mean()
 
 
+def test_a_history_that_is_shorter_than_validation_supports_is_not_corrected(corrected, folder, table):
+    shortest = 112  # the first validation window's context of 140, over the tolerance
+    for rows in (10, shortest - 1, shortest):
+        forecast = corrected.predict(table[-rows:])["a"]
+        plain = zero_shot(folder, table["a"][-rows:].to_numpy())[:, 1].clip(0)
+        assert np.allclose(forecast, plain, rtol=1e-3) == (rows < shortest)
+
+
+def test_a_second_correction_is_refused_with_the_reason(corrected, table):
+    with pytest.raises(ValueError, match="the fit itself applies PCR to a pretrained model"):
+        corrected.fit_pcr(table)
+
+
 def test_a_run_holds_the_correction_but_not_the_model(corrected, folder, table, tmp_path):
     corrected.save(tmp_path)
     assert not [key for key in corrected.stored()[1] if "backbone" in key]
@@ -156,6 +169,8 @@ def test_the_commands_mix_it_with_the_others(bolt, table, tmp_path, monkeypatch,
         ({"model": "dlinear", "pretrained": "x"}, "joins the default mixture"),
         ({"protocol": "paper", "pretrained": "x"}, "joins the default mixture"),
         ({"pretrained": "x", "pretrained_windows": 0}, "pretrained_windows is 0"),
+        ({"pretrained_windows": 4}, "pretrained_windows needs pretrained"),
+        ({"pretrained": ""}, "pretrained is empty"),
     ],
     ids=str,
 )
@@ -164,9 +179,16 @@ def test_options_that_do_not_go_together_are_refused(options, cause):
         Forecaster(HORIZON, **options)
 
 
+def test_damaged_weights_are_named(bolt, table, tmp_path):
+    weights = shutil.copytree(bolt, tmp_path / "copy") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(ValueError, match=r"weights in .*copy are damaged"):
+        alone(weights.parent, table)
+
+
 def test_a_folder_without_a_model_and_a_missing_extra_are_named(bolt, table, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="holds no Chronos-Bolt or Chronos-2 model"):
         alone(tmp_path, table)
     monkeypatch.setitem(sys.modules, "chronos", None)
-    with pytest.raises(ImportError, match=r"dpr-kernels\[pretrained\]"):
+    with pytest.raises(ImportError, match=r"install dpr-kernels with its extra, \[pretrained\]"):
         alone(bolt, table)
