@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dpr.common.messages import argument, counted, listed
 from dpr.forecaster.baseline_models import find_season
-from dpr.forecaster.local_clock import shared_clock
+from dpr.forecaster.local_clock import table_clock
 from dpr.tables.splits import Split, can_split, covering, default_lookback, split_rows, validating_on_values
 from dpr.tables.table import Table
 from dpr.training.windows import Scaler, Windows, varies
@@ -85,9 +85,8 @@ class Panel:
     def of(cls, table: Table, values: np.ndarray, channels: Channels, season: int | None) -> Self:
         """For the `values` of `table` that are the run's own series, in order."""
         names, scaler, constant = channels
-        return cls(
-            names, values, scaler, season, np.arange(len(names)), constant, table.week, shared_clock(table)
-        )
+        places, clock = np.arange(len(names)), table_clock(table, names)
+        return cls(names, values, scaler, season, places, constant, table.week, clock)
 
 
 @dataclass(frozen=True)

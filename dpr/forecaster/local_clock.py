@@ -13,12 +13,13 @@ from torch import Tensor
 from dpr.tables.table import Table
 
 
-def shared_clock(table: Table) -> np.ndarray | None:
-    """[rows, 1], or None if the clocks never change or the series cover different times."""
-    if table.times is None or table.local_times(table.names[0]) is None:
+def table_clock(table: Table, names: list[str]) -> np.ndarray | None:
+    """[rows, C], or [rows, 1] where the series share their times. None if the clocks never change."""
+    if table.local_times(names[0]) is None:
         return None
-    clock = _rows_ahead(pd.DatetimeIndex(table.times))
-    return clock[:, None] if clock.any() else None
+    times = [table.series(name).index for name in names] if table.times is None else [table.times]
+    clock = np.stack([_rows_ahead(each, len(table.values)) for each in times], 1)
+    return clock if clock.any() else None
 
 
 def forecast_clock(table: Table, rows_early: np.ndarray, rows: int, horizon: int) -> np.ndarray | None:
@@ -32,8 +33,7 @@ def forecast_clock(table: Table, rows_early: np.ndarray, rows: int, horizon: int
         key = len(times), times[-1], early
         if key not in clocks:
             past = times[: len(times) - early][-rows:]
-            clock = _rows_ahead(pd.DatetimeIndex(past.append(table.future(name, horizon, early))))
-            clocks[key] = np.pad(clock, (rows + horizon - len(clock), 0), "edge")
+            clocks[key] = _rows_ahead(past.append(table.future(name, horizon, early)), rows + horizon)
         columns.append(clocks[key])
     return np.stack(columns, 1) if any(clock.any() for clock in clocks.values()) else None
 
@@ -51,11 +51,13 @@ def source_steps(clock: np.ndarray, origins: Tensor, horizon: int) -> Tensor:
     return steps[:, None] + ahead[origins[:, None] + steps] - ahead[origins - 1, None]
 
 
-def _rows_ahead(times: pd.DatetimeIndex) -> np.ndarray:
-    """Counted from the first row. Rows that are uneven in UTC, as days are, are on the local clock."""
+def _rows_ahead(index: pd.Index, rows: int) -> np.ndarray:
+    """The clock of so many `rows`, of which the last have the times in `index`. It starts at 0."""
+    times = pd.DatetimeIndex(index)
     utc, local = times.tz_convert(None).to_numpy(), times.tz_localize(None).to_numpy()
     steps = np.unique(np.diff(utc))
-    if len(steps) != 1:
-        return np.zeros(len(times), int)
+    if len(steps) != 1:  # rows that are uneven in UTC, as days are, are on the local clock already
+        return np.zeros(rows, int)
     offsets = local - utc
-    return ((offsets - offsets[0]) / steps[0]).astype(int)
+    ahead = ((offsets - offsets[0]) / steps[0]).astype(int)
+    return np.pad(ahead, (rows - len(ahead), 0))

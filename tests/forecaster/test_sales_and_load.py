@@ -127,6 +127,17 @@ def test_so_do_those_of_a_backtest(office):
     assert (rows["forecast"] - rows["actual"]).abs().max() < 50  # an hour late would be 100
 
 
+@pytest.mark.parametrize("model", ["seasonal_naive", "ets"])
+def test_so_do_those_of_a_backtest_of_series_that_cover_different_times(model):
+    spans = {"whole": ("2024-04-04", 4), "late": ("2024-04-04", 3), "ended": ("2024-04-02 05:00", 3)}
+    parts = [load_until(end, weeks).assign(id=name) for name, (end, weeks) in spans.items()]
+    frame = pd.concat(parts).rename_axis("time").reset_index()
+    frame["load"] += np.where(frame["time"].dt.hour == 22, 1000, 0)
+    rows = Forecaster(24, model=model).fit(frame, progress=False).backtest(frame)
+    assert (rows.groupby("series")["origin"].min() < pd.Timestamp("2024-03-31", tz="Europe/Berlin")).all()
+    assert ((rows["forecast"] > 700) == (rows["time"].dt.hour == 22)).all()
+
+
 def test_each_series_of_a_long_table_has_its_own_clock():
     ends = {"before": "2024-03-31 00:00", "after": "2024-04-03 09:00"}
     parts = [load_until(end, 3, frequency="30min").assign(id=name) for name, end in ends.items()]
