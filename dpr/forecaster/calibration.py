@@ -30,9 +30,11 @@ _PRIOR_WEIGHTS = {
     "recent_median": 0.3,
 }
 _POOL_PRIOR = 3.0  # independent forecasts at which the pool's errors count as much as the prior
-_SERIES_PRIOR = 5.0  # the same for one series' errors, against the pool's weights
+_SERIES_PRIOR = 15.0  # the same for one series' errors, against the pool's weights
 _SAMPLED_SERIES_PRIOR = 200.0  # with a pretrained member, whose few windows say little about one series
 _OLDEST_SHARE = 0.25  # the oldest window's errors count this much, against the newest's
+_REWEIGHTINGS = 2  # more gave no gain on the tuning tables
+_SMALL_ERROR = 0.3  # of the mean size; keeps a near hit from getting an unbounded share
 _MOST_ERRORS, _FEWEST_WINDOWS = 2**20, 2  # bounds the memory that calibrating takes
 
 
@@ -100,42 +102,66 @@ def solve_weights(batches: list[Batch], names: list[str], forecasts: float, orig
 
     The errors are worth so many independent `forecasts` in all, and `origins` for a series without gaps.
     """
-    grams, known = _grams(batches, names)
-    prior = grams.new_tensor([_PRIOR_WEIGHTS.get(name, 1.0) for name in names])
-    gram = grams.sum(0)
-    mean_square = float(gram.diag().mean())
-    ridge = _POOL_PRIOR / forecasts * mean_square if mean_square else 1.0
-    gram += torch.diag(ridge * prior.mean() / prior)  # alone, this gives weights in proportion to the prior
-    pooled = sparse_ridge_solve(gram, torch.zeros_like(prior), len(names))
-    if len(grams) == 1:
-        return pooled.repeat(2, 1)
+    prior = torch.tensor([_PRIOR_WEIGHTS.get(name, 1.0) for name in names], dtype=torch.float64)
+    scales, known = _scales(batches, names)
+    series_prior = _SAMPLED_SERIES_PRIOR if PRETRAINED in names else _SERIES_PRIOR
+    weights = (prior / prior.sum()).expand(len(scales) + 1, -1)
+    # Reweighted least squares moves towards the least absolute error, on which a spike has little say.
+    for _ in range(_REWEIGHTINGS):
+        grams = _grams(batches, names, scales, weights[:-1])
+        pooled = _pooled_weights(grams.sum(0), prior, _POOL_PRIOR / forecasts)
+        own = (
+            _own_weights(grams, pooled, series_prior / (origins * known)) if len(grams) > 1 else pooled[None]
+        )
+        weights = torch.cat([own, pooled[None]])
+    return weights
 
+
+def _pooled_weights(gram: Tensor, prior: Tensor, pull: float) -> Tensor:
+    mean_square = float(gram.diag().mean())
+    ridge = pull * mean_square if mean_square else 1.0
+    penalty = torch.diag(ridge * prior.mean() / prior)  # alone, this gives weights in proportion to the prior
+    return sparse_ridge_solve(gram + penalty, torch.zeros_like(prior), len(prior))
+
+
+def _own_weights(grams: Tensor, pooled: Tensor, pulls: Tensor) -> Tensor:
     # The penalty is in units of the best member's error, so one that is far worse loses its weight at once.
     squares = grams.diagonal(dim1=1, dim2=2)
     best = squares.amin(1) + 1e-4 * squares.mean(1)
-    series_prior = _SAMPLED_SERIES_PRIOR if PRETRAINED in names else _SERIES_PRIOR
-    ridges = (series_prior / (origins * known) * best).where(best > 0, 1.0)
-    own = sparse_ridge_solve(grams, ridges[:, None] * pooled, len(names), ridges)
-    return torch.cat([own, pooled[None]])
+    ridges = (pulls * best).where(best > 0, 1.0)
+    return sparse_ridge_solve(grams, ridges[:, None] * pooled, len(pooled), ridges)
 
 
-def _grams(batches: list[Batch], names: list[str]) -> tuple[Tensor, Tensor]:
-    """Each series' Gram matrix of the members' errors, [C, M, M], and the share [C] of known targets.
+def _scales(batches: list[Batch], names: list[str]) -> tuple[Tensor, Tensor]:
+    """For each series, the factor that gives its errors a mean size of 1, and the share of known targets."""
+    sizes, counts = torch.zeros(2, len(batches[0].places), dtype=torch.float64)
+    for batch in batches:
+        errors, known = _errors(batch, names)
+        counts += known.sum((0, 1))
+        sizes += errors.abs_().sum((0, 1, 2)) / len(names)
+    targets_per_series = sum(batch.targets[..., 0].numel() for batch in batches)
+    return (counts / sizes).where(sizes > 0, 0), counts / targets_per_series
 
-    The errors are divided by their mean size in each series, so that every series counts the same.
+
+def _grams(batches: list[Batch], names: list[str], scales: Tensor, weights: Tensor) -> Tensor:
+    """Each series' Gram matrix of the members' errors, [C, M, M].
+
+    A target counts less the older it is, and the further the mean with these `weights` [C, M] missed it.
     """
-    series, members = len(batches[0].places), len(names)
-    grams = torch.zeros(series, members, members, dtype=torch.float64)
-    sizes, counts = torch.zeros(2, series, dtype=torch.float64)
+    grams = torch.zeros(len(scales), len(names), len(names), dtype=torch.float64)
     lengths = [len(batch.origins) for batch in batches]
     recency = _OLDEST_SHARE ** torch.linspace(1, 0, sum(lengths), dtype=torch.float64)
-    for batch, shares in zip(batches, recency.split(lengths), strict=True):
-        errors = torch.stack([batch.members[name].point - batch.targets for name in names]).cpu().double()
-        errors = errors.where(errors.isfinite(), errors.nanmean(0))  # for those that sit out
-        counts += errors[0].isfinite().sum((0, 1))
-        errors = errors.nan_to_num_(0, 0, 0)
-        grams += torch.einsum("mbhc,nbhc->cmn", errors, errors * shares[:, None, None])
-        sizes += errors.abs_().sum((0, 1, 2)) / members
-    scales = (counts / sizes).where(sizes > 0, 0)
-    targets_per_series = sum(batch.targets[..., 0].numel() for batch in batches)
-    return grams * scales[:, None, None] ** 2, counts / targets_per_series
+    for batch, by_age in zip(batches, recency.split(lengths), strict=True):
+        errors = _errors(batch, names)[0].mul_(scales)
+        missed_by = torch.einsum("mbhc,cm->bhc", errors, weights).abs_()
+        shares = by_age[:, None, None] / (missed_by + _SMALL_ERROR)
+        grams += torch.einsum("mbhc,nbhc->cmn", errors, errors * shares)
+    return grams
+
+
+def _errors(batch: Batch, names: list[str]) -> tuple[Tensor, Tensor]:
+    """The members' errors [M, B, H, C], which are 0 where they are not known, and where they are."""
+    errors = torch.stack([batch.members[name].point - batch.targets for name in names]).cpu().double()
+    errors = errors.where(errors.isfinite(), errors.nanmean(0))  # for those that sit out
+    known = errors[0].isfinite()
+    return errors.nan_to_num_(0, 0, 0), known

@@ -16,7 +16,8 @@ from dpr.forecaster.smoothing import FEWEST_VALUES, Smoothers
 from dpr.training.windows import Windows
 
 MEDIAN_CYCLES = 4
-_FADING = 0.85  # a step
+_LEVEL_FADING = 0.7  # a season
+_LAST_VALUE_FADING = 0.85  # a step
 _RECENT_ROWS = 12  # at least
 _IDLE_SHARE = 0.2  # of an intermittent series' rows, at least
 DECILES = [n / 10 for n in range(1, 10)]  # the median, and the ends of the intervals at `STATED_LEVELS`
@@ -73,12 +74,18 @@ def repeat_cycle(context: Context, length: int) -> Forecast:
 
 
 def seasonal_median(context: Context) -> Forecast:
-    """The median of the last few of the longest cycle. The last value's distance from it fades."""
-    length, steps = max(context.panel.cycles, default=1), _steps(context)
+    """The median of the last few of the longest cycle, moved to the recent level and to the last value."""
+    length, season = max(context.panel.cycles, default=1), context.panel.season or 1
+    steps = _steps(context)
     lags = length * torch.arange(1, MEDIAN_CYCLES + 1, device=steps.device)[:, None]
     usual = _median(_earlier(context, steps[:length] - lags))[:, steps % length]
-    distance = context.inputs[:, -1:] - _median(_earlier(context, -1 - lags))
-    return Forecast(usual + distance * _FADING ** (steps[:, None] + 1))
+
+    last_season = torch.arange(-season, 0, device=steps.device)
+    was_usual = _median(_earlier(context, last_season - lags))
+    level = _median((_earlier(context, last_season) - was_usual)[:, :, None]).nan_to_num()
+    distance = context.inputs[:, -1:] - was_usual[:, -1:] - level
+    ahead = steps[:, None] + 1
+    return Forecast(usual + level * _LEVEL_FADING ** (ahead / season) + distance * _LAST_VALUE_FADING**ahead)
 
 
 def recent_median(context: Context) -> Forecast:

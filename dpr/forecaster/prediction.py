@@ -104,7 +104,8 @@ def _panel_at_last_values(run: Fitted, table: Table, rows_early: np.ndarray) -> 
 
 def _recent_rows(run: Fitted, table: Table) -> int:
     """All that the members need, except a pretrained one."""
-    return max(fit_rows(run.season or 1), MEDIAN_CYCLES * (table.week or 0)) + run.lookback
+    season = run.season or 1
+    return max(fit_rows(season), MEDIAN_CYCLES * (table.week or 0) + season) + run.lookback
 
 
 def _warn(run: Fitted, table: Table, remarks: _Remarks, rows_early: np.ndarray, levels: list[float]) -> None:

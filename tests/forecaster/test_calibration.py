@@ -51,3 +51,10 @@ def test_one_wild_member_widens_the_interval_and_does_not_move_the_forecast():
 
 def test_members_that_sit_out_are_not_trimmed_in_the_others_place():
     assert mix(dprnet=torch.nan, ridge=torch.nan, ets=2.0, theta=4.0)[0] == pytest.approx(3)
+
+
+def test_one_spike_does_not_decide_the_weights():
+    ets, theta = NOISE[0, :, :, :1].clone(), 2 * NOISE[1, :, :, :1]
+    ets[-1, 0] = 30  # its mean squared error is now the larger one
+    assert ets.square().mean() > theta.square().mean()
+    assert solve_weights([batch_of(ets=ets, theta=theta)], ["ets", "theta"], 50, 50)[-1, 0] > 0.6

@@ -145,3 +145,10 @@ def test_each_series_of_a_long_table_has_its_own_clock():
     with pytest.warns(UserWarning, match="end before the table does"):
         forecast = Forecaster(96, model="weekly_naive").fit(frame, progress=False).predict(frame)
     np.testing.assert_allclose(forecast["load"], office_load(forecast.index), atol=5)
+
+
+def test_the_seasonal_median_follows_a_load_that_has_risen():
+    frame = load_until("2024-02-29", zone=None)
+    frame.iloc[-48:] += 20
+    forecast = Forecaster(12, model="seasonal_median").fit(frame, progress=False).predict(frame)["load"]
+    assert (forecast - office_load(forecast.index)).between(13, 24).all()
