@@ -46,6 +46,7 @@ ARCHITECTURE_NAMES = {
     "Hopper": "9.0",
     "Blackwell": "10.0 12.0",
     "Blackwell+Tegra": "11.0",
+    "Rubin": "10.0",
 }
 # With these torch, or its CMake files, would choose for itself.
 UNSPECIFIED_ARCHITECTURES = ("", "native", "Auto", "Common", "All")

@@ -57,7 +57,6 @@ def test_a_batch_axis_of_one_and_int64_boundaries(backend):
     assert_right(call, backend.name, packed(inside, torch.int64, (1,)))
 
 
-@pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")  # from Triton's interpreter
 def test_a_nan_stays_in_its_sequence(backend):
     call = backend.call((9, 8), (5,), backend=backend.name)
     call["cu_seqlens"] = boundaries([3, 3, 3], device=backend.device).repeat_interleave(2)[::2]

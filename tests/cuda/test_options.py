@@ -46,6 +46,8 @@ def test_the_contract(emulate, test, arguments):
 
 def check_padding_is_ignored(sizes, options, lengths):
     call = make_call(*sizes, **options, param_dtype=F32, masked=True, return_routing=True)
+    if lengths:  # a stream skips padding at the start of a chunk, where the whole sequence would have a hole
+        call["mask"][:, lengths[0]] = True
     op, padding = in_chunks(*lengths) if lengths else fused_dpr, ~call["mask"][..., None]
     clean = assert_right(call, "cuda", op)
 

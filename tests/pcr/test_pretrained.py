@@ -276,7 +276,9 @@ def test_neuralforecast_predicts_with_the_correction(tmp_path):
         "enable_model_summary": False,
         "accelerator": "cpu",
     }
-    model = zoo.build("neuralforecast-DLinear", max_steps=1, val_check_steps=1, **quiet).model
+    # Without decays, neuralforecast gives StepLR a float, which torch 2.16 refuses.
+    brief = {"max_steps": 1, "val_check_steps": 1, "num_lr_decays": 1}
+    model = zoo.build("neuralforecast-DLinear", **brief, **quiet).model
     values = np.random.default_rng(0).normal(size=(2, 80)).astype("float32")
     frame = pd.DataFrame(
         {"unique_id": np.repeat(["down", "up"], 80), "ds": [*range(80)] * 2, "y": values.ravel()}

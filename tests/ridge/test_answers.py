@@ -24,7 +24,7 @@ from tests.ridge.problems import (
 from tests.ridge.scipy_solver import by_scipy
 
 # Triton's interpreter reports each division by a pivot that is then thrown away.
-pytestmark = [pytest.mark.usefixtures("nan_filled"), pytest.mark.filterwarnings("ignore:.* encountered in")]
+pytestmark = pytest.mark.usefixtures("nan_filled")
 
 
 def test_against_scipy(build):

@@ -77,7 +77,6 @@ def test_backward_twice_under_checkpointing_and_autocast(kernels):
     assert_close(first, torch.autograd.grad(expected, call["rhs"], expected.detach())[0], 1e-5)
 
 
-@pytest.mark.filterwarnings("ignore:.* encountered in")  # from Triton's interpreter
 def test_an_overflowed_gradient_stays_visible(backend):
     """GradScaler skips a step only if it sees inf or NaN."""
     call = make_call(**SMALL, dtype=torch.float32, device=backend.device)
@@ -180,6 +179,7 @@ def test_export():
     assert_right_on_new_input(program.module())
 
 
+@pytest.mark.filterwarnings("ignore:# The axis name")  # the exporter's, as all inputs share their batch axis
 def test_onnx(tmp_path):
     """By way of an export that is not strict."""
     path = tmp_path / "solver.onnx"
