@@ -18,7 +18,16 @@ SUITES = {
     "models": ["tests/tables", "tests/cli/test_cli.py", "tests/plots"],
 }
 # What they import, besides the package and its dependencies.
-TEST_TOOLS = ["hypothesis", "onnx", "onnxruntime", "onnxscript", "openpyxl", "pytest-xdist", "scipy"]
+TEST_TOOLS = [
+    "hypothesis",
+    "onnx",
+    "onnxruntime",
+    "onnxscript",
+    "openpyxl",
+    "polars",
+    "pytest-xdist",
+    "scipy",
+]
 
 
 def run(*command, cwd=None, **variables):
