@@ -1,6 +1,6 @@
 # Every target but `gpu` sets up .venv first.
 PYTHON ?= python3
-# The version that the docs' figures come from. `make test TORCH=torch` takes the newest.
+# The version that CI tests. `make test TORCH=torch` takes the newest.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 # pip compiles no bytecode here, so with this set every process would compile torch again.

@@ -1,6 +1,6 @@
 """Time each way to call the DPR op, against PyTorch's best compiled form and against its own limits.
 
-python -m benchmarks.kernels.calls > benchmarks/results/calls.json
+`python -m benchmarks.kernels.calls` prints the seconds as JSON.
 """
 
 import json

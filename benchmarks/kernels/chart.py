@@ -9,7 +9,7 @@ from matplotlib.ticker import NullLocator
 from dpr.plots.canvas import BLUE, GREY, VERMILION, new_figure
 
 ROOT = Path(__file__).resolve().parents[2]
-SWEEP = ROOT / "benchmarks/results/sweep-cpu-epyc-avx2.json"
+SWEEP = ROOT / "benchmarks/results/cpu-torch-2.16/sweep.json"
 
 
 def chart(sweep: dict) -> Figure:
@@ -21,7 +21,8 @@ def chart(sweep: dict) -> Figure:
         gains = [result["rows"][0]["speed_up"][name] for result in results]
         axes.plot(widths, gains, marker, color=colour, alpha=0.8, markersize=5, label=name)
     axes.axhline(1, color=GREY, label="PyTorch's best, torch.compile included")
-    for axis, ticks, unit in ((axes.xaxis, [16 << i for i in range(8)], ""), (axes.yaxis, [1, 2, 4, 8], "x")):
+    width_ticks, gain_ticks = [16 << i for i in range(8)], [1, 2, 4, 8, 16]
+    for axis, ticks, unit in ((axes.xaxis, width_ticks, ""), (axes.yaxis, gain_ticks, "x")):
         axis.set_ticks(ticks, [f"{tick}{unit}" for tick in ticks])
         axis.set_minor_locator(NullLocator())
     axes.grid(alpha=0.2)

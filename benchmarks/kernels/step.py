@@ -1,6 +1,6 @@
 """Time a DPRNet training step against the same network in plain eager PyTorch.
 
-python -m benchmarks.kernels.step > benchmarks/results/step.json
+`python -m benchmarks.kernels.step` prints the seconds as JSON.
 """
 
 import copy
