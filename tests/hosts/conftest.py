@@ -17,7 +17,6 @@ os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", RAY_USAGE_ST
 HOSTS_MESSAGES = [
     "'pin_memory' argument is set as true",  # transformers' Trainer without a GPU
     "The given NumPy array is not writable",  # neuralforecast's `save`
-    ".*`torch.jit.script_method` is deprecated",  # on importing PyTorch's compiler
 ]
 
 

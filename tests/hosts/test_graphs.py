@@ -39,7 +39,6 @@ def test_an_exported_graph_is_right_for_another_batch_size(x, time_first):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")  # for each shape that the layout checks
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script.*deprecated")
 @needs_jit_trace
 def test_a_trace_is_right_for_another_batch_size_and_a_script_is_refused(x, time_first):
     traced, more = torch.jit.trace(time_first, x, check_trace=False), torch.cat([x, -x])

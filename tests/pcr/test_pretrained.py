@@ -268,7 +268,6 @@ def test_a_corrected_model_is_not_taken_for_the_original():
         PCR(PCR(build("chronos-Bolt")))
 
 
-@pytest.mark.filterwarnings("ignore:.*LeafSpec")  # on copying Lightning's trainer
 def test_neuralforecast_predicts_with_the_correction(tmp_path):
     quiet = {
         "logger": False,

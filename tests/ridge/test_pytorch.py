@@ -77,6 +77,7 @@ def test_backward_twice_under_checkpointing_and_autocast(kernels):
     assert_close(first, torch.autograd.grad(expected, call["rhs"], expected.detach())[0], 1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:invalid value encountered in reduce")  # from Triton's interpreter
 def test_an_overflowed_gradient_stays_visible(backend):
     """GradScaler skips a step only if it sees inf or NaN."""
     call = make_call(**SMALL, dtype=torch.float32, device=backend.device)
