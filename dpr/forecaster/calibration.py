@@ -110,9 +110,8 @@ def solve_weights(batches: list[Batch], names: list[str], forecasts: float, orig
     for _ in range(_REWEIGHTINGS):
         grams = _grams(batches, names, scales, weights[:-1])
         pooled = _pooled_weights(grams.sum(0), prior, _POOL_PRIOR / forecasts)
-        own = (
-            _own_weights(grams, pooled, series_prior / (origins * known)) if len(grams) > 1 else pooled[None]
-        )
+        pulls = series_prior / (origins * known)
+        own = _own_weights(grams, pooled, pulls) if len(grams) > 1 else pooled[None]
         weights = torch.cat([own, pooled[None]])
     return weights
 
