@@ -4,6 +4,7 @@ The result is a run like any other, for `dpr predict`.
 """
 
 import argparse
+import warnings
 from pathlib import Path
 
 from dpr.cli.save_run import save_run
@@ -44,10 +45,12 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--add-channels keeps the run's experts, so it takes no --{next(iter(options))}")
     from dpr.forecaster import Forecaster, summary
     from dpr.forecaster.run_writer import lock_run_folder
+    from dpr.tables.notes import TableWarning
 
     frozen = Forecaster.load(args.run, pretrained=args.pretrained, device=args.device)
     with lock_run_folder(args.out, args.overwrite) as writer:
-        table = frozen.read(args.file, new_columns=args.add_channels, **read_keywords(args))
+        with warnings.catch_warnings(action="ignore", category=TableWarning):  # every note is printed
+            table = frozen.read(args.file, new_columns=args.add_channels, **read_keywords(args))
         corrected = frozen.add_channels(table) if args.add_channels else frozen.fit_pcr(table, **options)
         for line in summary.what_was_read(corrected.metrics["data"], corrected.columns):
             note(line)

@@ -39,9 +39,11 @@ def run(args: argparse.Namespace) -> int:
 
         save = figure_saver(args.plot, overwrite=args.overwrite)
     from dpr.forecaster import Forecaster, summary
+    from dpr.tables.notes import TableWarning
 
     forecaster = Forecaster.load(args.run, pretrained=args.pretrained, device=args.device)
-    table = forecaster.read_for_forecast(args.file, **read_keywords(args))
+    with warnings.catch_warnings(action="ignore", category=TableWarning):  # every note is printed
+        table = forecaster.read_for_forecast(args.file, **read_keywords(args))
     for remark in table.notes:  # first, as they may explain a refusal
         note(remark)
     text = as_csv(forecaster.predict(table, level=args.level))

@@ -5,7 +5,7 @@ import copy
 import sys
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from numbers import Real
@@ -214,16 +214,18 @@ class Forecaster:
         `options` are the keyword arguments of `dpr.PCR` and of its `fit`, such as `experts` and `joint`.
         """
         _ = self.network  # raises if there is none to correct
-        dataset, batch_size = self.prepare(data), self._batch_size(self.columns)
+        dataset = self.prepare(self._read(read_own_series, data, {}))
         options = {"seed": self.seed, **options}
-        return self._copy_with(pcr_fitting.fit(self._fitted, dataset, batch_size, options))
+        return self._copy_with(
+            pcr_fitting.fit(self._fitted, dataset, self._batch_size(self.columns), options)
+        )
 
     def add_channels(self, data: Data, **reading: Any) -> Self:
         """Return a copy that also forecasts the columns of `data` that are new. Needs `fit_pcr`.
 
         Each gets its weights from one solve on the training rows. The experts stay as they are.
         """
-        fitted, table = self._fitted, self.read(data, new_columns=True, **reading)
+        fitted, table = self._fitted, self._read(read_with_new_series, data, reading)
         channels = pcr_fitting.with_new_channels(fitted, prepare(table, fitted.task).channels)
         dataset = prepare(as_table(table, channels.names), fitted.task, channels)
         batch_size = self._batch_size(channels.names)
@@ -235,7 +237,7 @@ class Forecaster:
         A `level` of 80 adds, for the column "load", the columns "load-lo-80" and "load-hi-80"; a list adds
         a pair for each. A mixture takes any series, and forecasts each from its own last value.
         """
-        table = warn_of_new_notes(self._fitted, self.read_for_forecast(data, **reading), data)
+        table = self._read(read_series_to_forecast, data, reading)
         return prediction.frame(self._fitted, table, checked_levels(level))
 
     def evaluate(
@@ -247,7 +249,7 @@ class Forecaster:
         Test or validation rows are refused unless they are later than those that the model learned from.
         A list of levels gives "coverage-80" and so on.
         """
-        table = warn_of_new_notes(self._fitted, self.read(data, **reading), data)
+        table = self._read(read_own_series, data, reading)
         levels = checked_levels(level)
         scores, held = evaluation.evaluate(self._fitted, table, split, levels, self._batch_size(table.names))
         key = "coverage" if isinstance(level, Real) else "coverage-{:g}"
@@ -259,7 +261,7 @@ class Forecaster:
         The columns are "origin", which is the time of the last row that a forecast was made from, "time",
         "series", "actual" and "forecast".
         """
-        table = warn_of_new_notes(self._fitted, self.read(data, **reading), data)
+        table = self._read(read_own_series, data, reading)
         return evaluation.backtest(self._fitted, table, split, self._batch_size(table.names))
 
     def summary(self) -> str:
@@ -273,7 +275,7 @@ class Forecaster:
         """Draw the forecast after the last rows, for the channels named in `show`, or the first eight."""
         from dpr.forecaster import plotting
 
-        table = self.read_for_forecast(data, **reading)
+        table = self._read(read_series_to_forecast, data, reading)
         return plotting.forecast(self._fitted, table, level, show)
 
     def plot_training(self) -> "Figure":
@@ -285,7 +287,7 @@ class Forecaster:
         """Draw which patterns DPR chose over the last rows of the channel `show`, or of the first."""
         from dpr.forecaster import plotting
 
-        table = self.read(data, **reading)
+        table = self._read(read_own_series, data, reading)
         return plotting.routing(self._fitted, table, show, self._batch_size(table.names))
 
     def plot_experts(self) -> "Figure":
@@ -299,16 +301,15 @@ class Forecaster:
 
         `new_columns` reads all the others too, or those that `columns` names.
         """
-        read = read_with_new_series if new_columns else read_own_series
-        return read(self._fitted, data, reading)
+        return self._read(read_with_new_series if new_columns else read_own_series, data, reading)
 
     def read_for_forecast(self, data: Data, **reading: Any) -> Table:
         """Read what `predict` forecasts: the model's columns or, for a mixture, all series in `data`."""
-        return read_series_to_forecast(self._fitted, data, reading)
+        return self._read(read_series_to_forecast, data, reading)
 
     def prepare(self, data: Data, **reading: Any) -> Dataset:
         """Cut `data` into training, validation and test windows, with this model's columns and scaling."""
-        return prepare(self.read(data, **reading), self._fitted.task, self._fitted.channels)
+        return prepare(self._read(read_own_series, data, reading), self._fitted.task, self._fitted.channels)
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
         """Write the run to a folder that is new or empty, unless `overwrite`."""
@@ -382,6 +383,13 @@ class Forecaster:
         if self._state is None:
             raise RuntimeError("this Forecaster has no model yet: call fit, or use Forecaster.load")
         return self._state
+
+    def _read(self, read: Callable[..., Table], data: Data, reading: Mapping[str, Any]) -> Table:
+        """Each public method calls this itself, so that a warning points at the user's line."""
+        table = read(self._fitted, data, reading)
+        if not isinstance(data, Table):  # whoever made a Table has seen its notes
+            warn_of_new_notes(self._fitted, table, stacklevel=3)
+        return table
 
     def _train(
         self, data: Dataset, progress: bool, checkpoint: Path | None, resume: bool

@@ -61,13 +61,11 @@ def read_series_to_forecast(run: Fitted, data: Data | Table, keywords: Mapping[s
     return replace(table, notes=(*table.notes, *notes))
 
 
-def warn_of_new_notes(run: Fitted, table: Table, data: Data | Table) -> Table:
-    """Warn of what reading did to `data` and not to the fit's table, such as averaging hours into days."""
-    if not isinstance(data, Table):  # whoever made a Table has seen its notes
-        for note in table.notes:
-            if note.kind != Kind.LAYOUT and note.fact not in run.notes:
-                warnings.warn(str(note), TableWarning, stacklevel=3)
-    return table
+def warn_of_new_notes(run: Fitted, table: Table, stacklevel: int) -> None:
+    """Warn of what reading did to this table and not to the fit's, such as averaging hours into days."""
+    for note in table.notes:
+        if note.kind != Kind.LAYOUT and note.fact not in run.notes:
+            warnings.warn(str(note), TableWarning, stacklevel=stacklevel + 1)
 
 
 def _require(table: Table, names: Sequence[str]) -> Table:

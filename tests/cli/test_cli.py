@@ -231,6 +231,14 @@ def test_predict_reads_a_file_as_fit_was_told_to(waves, capsys):
     assert pd.read_csv(io.StringIO(out[out.index("date,") :]))["load"].between(900, 1100).all()
 
 
+@pytest.mark.parametrize("command", [PREDICT, ["pcr", *PREDICT[1:], "--out", "runs/second", "--no-plots"]])
+def test_a_value_replaced_in_a_later_file_is_reported_once(waves, capsys, command):
+    assert main(FIT) == 0
+    waves.assign(price=waves["price"].mask(waves.index == 360, -9999)).to_csv("data.csv", index=False)
+    assert main(command) == 0
+    assert capsys.readouterr().err.count("Took -9999") == 1
+
+
 @pytest.mark.parametrize("long", [False, True])
 def test_names_stay_text_in_a_forecast(waves, capsys, long):
     frame = waves.rename(columns={"load": "=1+1", "price": "\x1b[2Ja;@b"})

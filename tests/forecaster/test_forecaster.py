@@ -7,6 +7,7 @@ import torch
 from pandas.testing import assert_frame_equal
 
 from dpr import Forecaster, record_routing
+from dpr.tables.notes import TableWarning
 from dpr.training import Recipe
 from tests.forecaster.quick import LINEAR, QUICK, fit
 
@@ -36,6 +37,27 @@ def test_a_finer_table_is_not_averaged_in_silence(fitted, waves):
     for method in (fitted.predict, fitted.evaluate):
         with pytest.warns(UserWarning, match="Averaged 200 rows"):
             method(finer)
+
+
+@pytest.fixture(scope="module")
+def corrected(fitted, waves):
+    return fitted.fit_pcr(waves)
+
+
+@pytest.mark.filterwarnings("ignore:Left out 'new'")
+@pytest.mark.parametrize(
+    "method",
+    [
+        *("predict", "evaluate", "backtest", "fit_pcr", "add_channels"),
+        *("plot_forecast", "plot_routing", "read", "read_for_forecast", "prepare"),
+    ],
+)
+def test_every_method_warns_once_of_a_replaced_value(corrected, waves, method):
+    table = waves.assign(new=waves["load"].shift(3))
+    table.loc[360, "price"] = -9999
+    with pytest.warns(TableWarning, match="Took -9999") as caught:
+        getattr(corrected, method)(table)
+    assert [each.filename for each in caught if "Took -9999" in str(each.message)] == [__file__]
 
 
 def test_a_table_without_times_is_continued_by_row_number(fitted, waves):
