@@ -58,8 +58,8 @@ def _probe_for_transform() -> bool:
 
 
 def _read_export_flag() -> bool:
-    """Before torch 2.13, `is_exporting` is true under torch.compile too."""
-    return torch.compiler._is_exporting_flag
+    """Before torch 2.13, `is_exporting` is true under torch.compile too. The newest torch has no flag."""
+    return torch.compiler._is_exporting_flag  # type: ignore[attr-defined, unused-ignore]
 
 
 is_tracing = _find("jit.is_tracing", lambda: False)
