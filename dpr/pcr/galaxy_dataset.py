@@ -55,9 +55,10 @@ def exact_errors(
     lags, delays = np.arange(lookback + horizon), np.array(DELAYS)[:, None]
     autocovariances = shares @ np.where(lags % delays == 0, rho ** (lags // delays), 0)  # [family, lag]
     sizes = np.array([len(range(family, channels, len(DELAYS))) for family in range(len(DELAYS))]) / channels
+    distances: np.ndarray = abs(lags[:lookback, None] - lags)
 
     def least_error(autocovariance: np.ndarray) -> float:
-        past, future = np.split(autocovariance[abs(lags[:lookback, None] - lags)], [lookback], axis=1)
+        past, future = np.split(autocovariance[distances], [lookback], axis=1)
         return float(autocovariance[0] - (future * np.linalg.solve(past, future)).sum() / horizon)
 
     return {

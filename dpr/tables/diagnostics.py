@@ -149,7 +149,8 @@ def _measure_channels(
 def _default_window(times: pd.Index, values: int) -> int:
     steps_per_day = 0
     if isinstance(times, pd.DatetimeIndex) and len(times := times.unique()) > 1:
-        steps_per_day = round(np.timedelta64(1, "D") / np.median(np.diff(times.to_numpy("M8[us]"))))
+        seconds_apart = np.diff(times.to_numpy("M8[us]")) / np.timedelta64(1, "s")
+        steps_per_day = round(24 * 60 * 60 / np.median(seconds_apart))
     # In a file of a few windows the deviation would have no room to vary.
     return max(_SHORTEST_WINDOW, min(steps_per_day, _LONGEST_WINDOW, values // 4))
 
