@@ -37,17 +37,18 @@ from dpr.forecaster.reading import (
 )
 from dpr.forecaster.run_writer import lock_run_folder
 from dpr.models import FIT_OPTIONS, MODELS
+from dpr.tables import cells
 from dpr.tables.notes import warn_of_changes
 from dpr.tables.read_options import ReadOptions
 from dpr.tables.splits import PROTOCOLS
-from dpr.tables.table import ArrowTable, Table, as_table
+from dpr.tables.table import Table, as_table
 from dpr.training import History, Recipe, is_leader, train
 from dpr_kernels import backends
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Data = pd.DataFrame | pd.Series | ArrowTable | str | Path | Table
+Data = cells.Data | Table
 _PLAIN_SETTINGS = (
     "horizon",
     "model_options",

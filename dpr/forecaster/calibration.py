@@ -1,7 +1,7 @@
 """A mixture's weights and intervals, from its errors on windows that its members did not learn from.
 
-The pool's weights minimise the squared error over all series, and are drawn towards a prior. Each series'
-own weights minimise its error alone, and are drawn towards the pool's.
+The pool's weights aim at the least absolute error over all series, and are drawn towards a prior. Each
+series' own weights aim at its error alone, and are drawn towards the pool's.
 """
 
 import math

@@ -15,7 +15,7 @@ from dpr.tables.table import Table
 
 def table_clock(table: Table, names: list[str]) -> np.ndarray | None:
     """[rows, C], or [rows, 1] where the series share their times. None if the clocks never change."""
-    if table.local_times(names[0]) is None:
+    if not table.has_time_zone:
         return None
     times = [table.series(name).index for name in names] if table.times is None else [table.times]
     clock = np.stack([_rows_ahead(each, len(table.values)) for each in times], 1)
@@ -24,7 +24,7 @@ def table_clock(table: Table, names: list[str]) -> np.ndarray | None:
 
 def forecast_clock(table: Table, rows_early: np.ndarray, rows: int, horizon: int) -> np.ndarray | None:
     """[rows + horizon, C]: around each series' last value, which is `rows_early` before its last row."""
-    if table.local_times(table.names[0]) is None:
+    if not table.has_time_zone:
         return None
     clocks: dict[tuple[object, ...], np.ndarray] = {}
     columns = []

@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 
 from dpr.common.messages import listed
-from dpr.tables.cells import ArrowTable as ArrowTable
 from dpr.tables.cells import Cells, load_cells
 from dpr.tables.cells import Data as Data
 from dpr.tables.grid.axis import Axis
@@ -77,6 +76,10 @@ class Table:
         shared = all(np.array_equal(first.stamps, axis.stamps) for axis in others)
         return first.times if self.timed and shared and len(first.stamps) == len(self.values) else None
 
+    @property
+    def has_time_zone(self) -> bool:
+        return self._axes[0].form.zone is not None
+
     def series(self, name: str) -> pd.Series:
         """One channel, on its own times."""
         times = self._axis(name).times
@@ -85,14 +88,6 @@ class Table:
     def future(self, name: str, steps: int, back: int = 0) -> pd.Index:
         """The times of the `steps` rows after a channel's last, or from so many rows further `back`."""
         return self._axis(name).future(steps, back)
-
-    def local_times(self, name: str, steps: int = 0) -> pd.DatetimeIndex | None:
-        """What local clocks show at a channel's rows, and at `steps` more. None without a time zone."""
-        times = self._axis(name).times
-        if not isinstance(times, pd.DatetimeIndex) or times.tz is None:
-            return None
-        whole = times.append(self.future(name, steps)) if steps else times
-        return pd.DatetimeIndex(whole).tz_localize(None)
 
     def forecast_frame(
         self, values: np.ndarray, extras: Mapping[str, Any] = {}, back: int = 0

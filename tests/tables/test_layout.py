@@ -270,5 +270,6 @@ def test_ids_come_back_with_their_own_spaces(read):
 def test_a_table_with_a_zone_shows_its_local_clock():
     times = pd.date_range("2024-03-30 22:00", periods=6, freq="h", tz="Europe/Paris")
     table = as_table(pd.Series(1.5, times[:3], name="a"))
-    assert table.local_times("a", 3).hour.tolist() == [22, 23, 0, 1, 3, 4]
-    assert as_table(pd.Series(A, MONTHS, name="a")).local_times("a") is None
+    assert table.has_time_zone
+    assert table.times.append(table.future("a", 3)).hour.tolist() == [22, 23, 0, 1, 3, 4]
+    assert not as_table(pd.Series(A, MONTHS, name="a")).has_time_zone
