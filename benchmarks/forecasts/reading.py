@@ -99,6 +99,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="where the files are, or are to be written")
     parser.add_argument("--files", nargs="+", choices=FILES, default=list(FILES))
     args = parser.parse_args()
+    args.folder.mkdir(parents=True, exist_ok=True)
     for name in args.files:
         path = prepared(args.folder, name)
         dialect, size = FILES[name].dialect, path.stat().st_size
