@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from itertools import product
+from itertools import pairwise, product
 
 import numpy as np
 import pandas as pd
@@ -29,7 +29,8 @@ class SeriesIds:
 
     def rows(self) -> list[np.ndarray]:
         """Each series' rows, in the table's order."""
-        return np.split(np.argsort(self.of_row, kind="stable"), np.cumsum(np.bincount(self.of_row))[:-1])
+        by_series, ends = np.argsort(self.of_row, kind="stable"), np.bincount(self.of_row).cumsum().tolist()
+        return [by_series[start:end] for start, end in pairwise([0, *ends])]
 
     def name(self, series: int) -> str:
         return channel_names(self.keys.iloc[[series]])[0]

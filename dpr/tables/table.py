@@ -238,7 +238,9 @@ def _labelled(reading: Reading, cells: Cells, layout: Layout, given: ReadOptions
 
 
 def _without_empty_channels(table: Table) -> Table:
-    if not (empty := np.isnan(table.values).all(axis=0)).any():
+    empty = np.isnan(table.values[-1])  # the last row spares a pass over most channels
+    empty[empty] = np.isnan(table.values[:, empty]).all(axis=0)
+    if not empty.any():
         return table
     if empty.all():
         raise ValueError(NO_NUMBERS)

@@ -42,6 +42,8 @@ def find_step(series: list[np.ndarray], dated: bool) -> tuple[Step | None, bool]
     gaps = np.concatenate([np.diff(times) for times in series])
     if not len(gaps):
         return None, False
+    if (gaps == gaps[0]).all():  # one then stands for all, and spares sorting them
+        gaps = gaps[:1]
     usual, share = commonest(gaps)
     middle = float(np.median(gaps))
     if dated and middle > 12 * DAY and (step := _monthly(series, middle, share)):

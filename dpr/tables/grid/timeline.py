@@ -63,14 +63,16 @@ class Timeline:
 def make_timeline(times: pd.Index, series: SeriesIds) -> Timeline:
     if isinstance(times, pd.DatetimeIndex):
         form = IndexForm(times.name, times.unit, times.tz)
-        stamps, wall = (each.as_unit("us").asi8 for each in (times, times.tz_localize(None)))
+        times = times.as_unit("us")
+        stamps, wall = times.asi8, times.tz_localize(None).asi8
     else:
         form, numbers = IndexForm(times.name), times.to_numpy()
         whole = not (numbers % 1).any() and abs(numbers).max() < 2**62
         stamps = wall = numbers.astype(np.int64 if whole else float)
     as_given = series.rows()
-    ordered = [rows[np.argsort(stamps[rows], kind="stable")] for rows in as_given]
-    return Timeline(stamps, wall, form, series, ordered, all(map(np.array_equal, ordered, as_given)))
+    ordered = [rows[stamps[rows].argsort(kind="stable")] for rows in as_given]
+    was_sorted = np.array_equal(np.concatenate(ordered), np.concatenate(as_given))
+    return Timeline(stamps, wall, form, series, ordered, was_sorted)
 
 
 def find_strays(timeline: Timeline, as_one_series: bool) -> tuple[np.ndarray, Notes]:

@@ -67,8 +67,9 @@ def _not_numeric(frame: pd.DataFrame) -> list[str]:
 def _written_dates(frame: pd.DataFrame) -> list[str]:
     """The first column of dates that is not much coarser than the rest."""
     dated = [name for name in _not_numeric(frame) if signs.holds_dates(frame[name])]
-    dated = [name for name in dated if not signs.holds_clocks(frame[name])] or dated  # 18.00.00 is no date
     if len(dated) > 1:
+        # 18.00.00 is no date.
+        dated = [name for name in dated if not signs.holds_clocks(frame[name])] or dated
         counts = frame[dated].nunique()
         was_the_index = dated[0] == frame.columns[0] and frame[dated[0]].dtype.kind == "M"
         too_few = 1 if was_the_index else counts.max() / 2
