@@ -1,6 +1,7 @@
 """Training in several processes. Each takes a share of every batch, so the recipe stays the same."""
 
 import contextlib
+import importlib
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -27,6 +28,9 @@ def processes(device: torch.device) -> Iterator[torch.device]:
             )
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
+    # If torch imports this later, it keeps the group as a default argument. The group's threads then
+    # run on, and can abort the process as it exits.
+    importlib.import_module("torch.distributed.nn")
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         yield device

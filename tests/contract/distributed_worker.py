@@ -2,6 +2,7 @@
 
 import datetime
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -67,6 +68,8 @@ def main(rank, ranks, store, backend, device):
     assert_all_close([y.full_tensor()], [expected], FORWARD_TOLERANCE)
     print("DTensor")
     dist.destroy_process_group()
+    # DTensor keeps the group alive, and gloo's threads abort if they free a tensor while Python exits.
+    time.sleep(0.5)
 
 
 if __name__ == "__main__":

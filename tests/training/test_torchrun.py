@@ -12,6 +12,31 @@ from dpr.cli import main
 from dpr.training import Recipe, distributed, train
 from dpr.training.windows import Windows
 
+FIT_AND_LEAVE = """
+import weakref
+import numpy, pandas, torch
+from dpr import Forecaster
+from dpr.training import processes
+
+with processes(torch.device("cpu")) as device:
+    group = weakref.ref(torch.distributed.group.WORLD)
+    forecaster = Forecaster(4, 8, "dprnet", device=device, epochs=1)
+    forecaster.fit(pandas.DataFrame({"wave": numpy.sin(numpy.arange(200))}))
+assert group() is None, "the process group is still alive"
+"""
+
+
+def in_two_processes(*arguments):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return subprocess.run(
+        [*torchrun, *arguments],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+
 
 @pytest.mark.skipif(sys.platform != "linux" or not torch.distributed.is_available(), reason="needs gloo")
 def test_two_processes_train_the_model_that_one_does(waves, tmp_path):
@@ -28,16 +53,8 @@ def test_two_processes_train_the_model_that_one_does(waves, tmp_path):
         "--batch-size=64",
     ]
     fit += ["--d-model=8", "--option=dropout=0", "--option=gamma=1", "--no-plots", "--device=cpu"]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
-    finished = subprocess.run(
-        [*torchrun, "-m", "dpr", *fit, "--out", tmp_path / "two"],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
+    finished = in_two_processes("-m", "dpr", *fit, "--out", tmp_path / "two")
     assert finished.returncode == 0, finished.stderr
     assert (finished.stdout.count("Saved in"), finished.stderr.count("Read 400 rows")) == (1, 1)
     assert not re.search("find_unused_parameters|leaked", finished.stderr)
@@ -46,6 +63,13 @@ def test_two_processes_train_the_model_that_one_does(waves, tmp_path):
     one, two = (Forecaster.load(tmp_path / name) for name in ("one", "two"))
     torch.testing.assert_close(two.network.state_dict(), one.network.state_dict(), atol=1e-5, rtol=1e-4)
     assert two.metrics["epochs"] == [pytest.approx(epoch, rel=1e-5) for epoch in one.metrics["epochs"]]
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not torch.distributed.is_available(), reason="needs gloo")
+def test_the_process_group_ends_with_the_fit():
+    """Threads of a group that lives on can abort the process as it exits."""
+    finished = in_two_processes("--no-python", sys.executable, "-c", FIT_AND_LEAVE)
+    assert finished.returncode == 0, finished.stderr
 
 
 class LayerDrop(torch.nn.Module):
